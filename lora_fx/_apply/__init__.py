@@ -1,0 +1,1 @@
+"""Making an adapter for a model, and running the model with it."""

@@ -1,0 +1,84 @@
+"""Whether an adapter's entries fit a model, and in what way they do not."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._errors import MismatchError, listing, suggest
+from .._layers.lowrank import stored_transposed
+from .._layers.rules import Rule, rule_of
+from .._value.entries import Entry, Factors, Replacement, Tokens, untied
+from .tree import owner, walk
+
+TITLE = "the adapter does not fit this model"
+WAY_OUT = "Use the model that it was made for, or lx.load(..., rename=) if only the names differ."
+
+
+def misfit(module: Any, rule: Rule | None, name: str, entry: Entry, slots: int = 0) -> str | None:
+    """Why `entry` cannot go on a module, or on its tensor `name`. `slots` counts a bank's axis."""
+    if name:
+        return _tensor_misfit(module, name, entry, slots)
+    if rule is None or isinstance(entry, Replacement):
+        return f"{type(entry).__name__} cannot go on a {type(module).__name__}"
+    out, width = rule.shape(module)
+    if isinstance(entry, Factors):
+        count = rule.groups(module)
+        if count > 1 and entry.magnitude is not None:
+            return "DoRA is not defined for a grouped convolution"
+        return rule.refusal(module) or _factors_misfit(entry, (), out, width, count, slots)
+    assert isinstance(entry, Tokens)
+    if rule.name not in ("embedding", "linear"):
+        return f"token rows cannot go on a {type(module).__name__}"
+    expected = out if rule.name == "embedding" else width
+    if entry.rows.shape[-1] != expected:
+        return f"expected token rows of width {expected}, got {entry.rows.shape[-1]}"
+    return None
+
+
+def _factors_misfit(
+    f: Factors, experts: tuple[int, ...], out: int, width: int, groups: int, slots: int
+) -> str | None:
+    a, b = f.a.shape[slots:], f.b.shape[slots:]
+    if a == (*experts, b[-1] * groups, width) and b == (*experts, out, b[-1]):
+        return None
+    rank = "rank" if groups == 1 else f"rank / {groups}"
+    lead = "".join(f"{size}, " for size in experts)
+    return f"expected a ({lead}rank, {width}) and b ({lead}{out}, {rank}), got {tuple(a)} and {tuple(b)}"
+
+
+def _tensor_misfit(module: Any, name: str, entry: Entry, slots: int) -> str | None:
+    original = getattr(module, name, None)
+    if not isinstance(original, Tensor):
+        return "the model has no such layer or tensor"
+    shape = tuple(original.shape)
+    if isinstance(entry, Replacement):
+        got = tuple(entry.value.shape[slots:])
+        return None if got == shape else f"expected shape {shape}, got {got}"
+    if not isinstance(entry, Factors) or len(shape) not in (2, 3):
+        return f"{type(entry).__name__} cannot go on a tensor of shape {shape}"
+    if not (entry.magnitude is None and entry.bias is None):
+        return "DoRA and biases need a layer, not a bare parameter"
+    out, width = shape[:-3:-1] if stored_transposed(module, original) else shape[-2:]
+    return _factors_misfit(entry, shape[:-2], out, width, 1, slots)
+
+
+def problems(model: nn.Module, entries: Mapping[str, Entry], slots: int = 0) -> list[str]:
+    """Every way in which the entries do not fit the model."""
+    modules, found = dict(walk(model)), []
+    taken: dict[tuple[int, str], str] = {}
+    for key, entry in untied(entries).items():
+        path, name = owner(modules, key)
+        module = modules.get(path)
+        if module is None or (name and not isinstance(getattr(module, name, None), Tensor)):
+            found.append(f"{key!r}: the model has no such layer{suggest(key, modules)}")
+        elif (first := taken.setdefault((id(module), name), key)) != key:
+            found.append(f"{key!r} and {first!r} are one shared layer; keep one of them")
+        elif problem := misfit(module, rule_of(module), name, entry, slots):
+            found.append(f"{key!r}: {problem}")
+    return found
+
+
+def require_fit(model: nn.Module, entries: Mapping[str, Entry], slots: int = 0) -> None:
+    if found := problems(model, entries, slots):
+        raise MismatchError(listing(TITLE, found, WAY_OUT))

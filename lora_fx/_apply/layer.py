@@ -1,0 +1,302 @@
+"""One module's share of a call: its entries, applied beside it or in place of its tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .._errors import RowError, UnsupportedError
+from .._layers import lowrank
+from .._layers.attention import attend
+from .._layers.lowrank import Base
+from .._layers.products import per_row
+from .._layers.route import FIRST, Place, Route, Rows, find_rows, select
+from .._layers.rules import FLOATS
+from .._layers.tokens import merged_rows, with_tokens
+from .._torch import RunningNorm, in_dead_checkpoint
+from .._value.entries import Entry, Factors, Replacement, Tokens
+from .lazy import lazy
+from .shadow import Swapped
+from .tree import SLOTS
+
+INNER = "_lora_fx_inner"  # in a bound model: a forward that was set on the instance
+
+
+def bare_forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call the module's forward, without what `lx.bind` or accelerate put around it."""
+    state, bound = module.__dict__, SLOTS in module._modules
+    if "_old_forward" in state and (INNER in state or not bound):
+        return module._old_forward(*args, **kwargs)
+    if not bound:
+        return module.forward(*args, **kwargs)
+    if INNER in state:
+        return getattr(module, INNER)(*args, **kwargs)
+    return module._lora_fx_class.forward(module, *args, **kwargs)
+
+
+def changed_names(rule: Any, parts: dict[str, Entry]) -> tuple[str, ...]:
+    """The module's tensors that its parts change: first those replaced, then those updated."""
+    names, own = [name for name in parts if name], parts.get("")
+    if own is not None:
+        names.append(rule.weight_name)
+    if isinstance(own, Factors) and own.bias is not None:
+        names.append(rule.bias_name)
+    return tuple(names)
+
+
+def require_gradient_path(route: Route) -> None:
+    if route.training and not torch.is_grad_enabled() and in_dead_checkpoint():
+        raise UnsupportedError(
+            "the adapter would get no gradients: it runs under a reentrant checkpoint none of "
+            "whose inputs requires grad. Pass use_reentrant=False, or make the input require grad"
+        )
+
+
+class Layer:
+    """`parts` holds the entry for the module under "", and those for its tensors by name."""
+
+    def __init__(
+        self, module: Any, cls: Any, parts: dict[str, Entry], route: Route, place: Place
+    ) -> None:
+        self.module, self.cls, self.parts = module, cls, parts
+        self.route, self.place = route, place
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return changed_names(self.cls._lora_fx_rule, self.parts)
+
+    def attribute(self, name: str) -> Tensor:
+        return lazy(self, name, self.route.training)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        if not torch.compiler.is_compiling():
+            require_gradient_path(self.route)
+        if "_hf_hook" not in module.__dict__:
+            return self._run(args, kwargs)
+        args, kwargs = module._hf_hook.pre_forward(module, *args, **kwargs)  # accelerate
+        return module._hf_hook.post_forward(module, self._run(args, kwargs))
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        rule, own = self.cls._lora_fx_rule, self.parts.get("")
+        if rule is None or not self._is_known():
+            return self._own_forward(self.names, args, kwargs)
+        if rule.name == "attention":
+            extra = self._for_all_rows("bias_k"), self._for_all_rows("bias_v")
+            return attend(self.module, self._project, extra, *args, **kwargs)
+        if not args:
+            kwargs = dict(kwargs)
+            args = (kwargs.pop(next(iter(kwargs))),)
+
+        def run(x: Tensor) -> Any:
+            return self._without_update((x, *args[1:]), kwargs)
+
+        if own is None:
+            return run(args[0])
+        return self._beside(self.route.pick(own), args[0], self._base(run, self._bias))
+
+    def _is_known(self) -> bool:
+        """Whether the layer computes what its rule says. A quantized subclass is taken to."""
+        if self.cls._lora_fx_stock:
+            return bool(self.cls._lora_fx_rule.refusal(self.module) is None)
+        return getattr(self.module, self.cls._lora_fx_rule.weight_name).dtype not in FLOATS
+
+    # The update beside a layer.
+
+    def _base(self, run: Callable[[Tensor], Tensor], bias: Callable[[], Tensor | None]) -> Base:
+        return Base(self.cls._lora_fx_rule, self.module, run, self._matrix, bias)
+
+    def _weight(self) -> Tensor:
+        return self._for_all_rows(self.cls._lora_fx_rule.weight_name)
+
+    def _matrix(self) -> Tensor:
+        matrix: Tensor = self.cls._lora_fx_rule.to_matrix(self.module, self._weight())
+        return matrix
+
+    def _bias(self) -> Tensor | None:
+        name = self.cls._lora_fx_rule.bias_name
+        return self._value(name) if name in self.parts else getattr(self.module, name, None)
+
+    def _rows(self, x: Tensor) -> Rows:
+        rule = self.cls._lora_fx_rule
+        features = 1 if rule is None else -rule.feature_axis
+        if isinstance(self.module, (RunningNorm, torch.nn.GroupNorm)):
+            features = x.ndim - 1
+        sizes = tuple(x.shape[: max(x.ndim - features, 0)] if x.is_floating_point() else x.shape)
+        route = self.route._replace(square=False) if features > 1 else self.route
+        return find_rows(route, self.place, sizes, x.is_floating_point())
+
+    def _beside(self, entry: Entry, x: Tensor, base: Base) -> Tensor:
+        marker = self.route.marker
+        if marker is None:
+            return self._gated(entry, x, base.run(x), base)
+        if not x.is_floating_point() and x.ndim > 1 and x.shape[0] == 1 and self.place.layout == FIRST:
+            x = x.expand(marker.shape[0], *x.shape[1:])  # positions that all rows share
+        rows, run = self._rows(x), base.run
+        base = base._replace(run=lambda split: rows.split(run(rows.join(split))))
+        return rows.join(self._gated(entry, rows.split(x), rows.split(run(x)), base))
+
+    def _gated(self, entry: Entry, x: Tensor, y: Tensor, base: Base) -> Tensor:
+        on, start = self.route.on, y
+        if on is not None and torch.is_grad_enabled():
+            # Keep an inf in a row that is off out of the adapter's gradients too.
+            x = select(on, x, 0) if x.is_floating_point() else x
+            start = y if getattr(entry, "magnitude", None) is None else select(on, y, 0)
+        if isinstance(entry, Tokens):
+            return select(on, with_tokens(base, entry, x, start), y)
+        assert isinstance(entry, Factors)
+        return select(on, lowrank.adapted(base, entry, x, start), y)
+
+    def _project(self, x: Tensor, part: slice) -> Tensor:
+        """A slice of attention's packed projection."""
+        weight, packed = self._weight()[part], self._for_all_rows("in_proj_bias")
+        bias, own = None if packed is None else packed[part], self.parts.get("")
+        if not isinstance(own, Factors):
+            return F.linear(x, weight, bias)
+        f = self.route.pick(own)
+        f = f._replace(
+            b=f.b[..., part, :],
+            magnitude=None if f.magnitude is None else f.magnitude[..., part],
+            bias=None if f.bias is None else f.bias[..., part],
+        )
+        base = self._base(lambda x: F.linear(x, weight, bias), lambda: bias)
+        return self._beside(f, x, base._replace(matrix=lambda: weight))
+
+    # Tensors in place of the module's own.
+
+    def _without_update(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        names = tuple(name for name in self.parts if name)
+        if names != ("bias",):
+            return self._own_forward(names, args, kwargs)
+        # Adding the difference leaves the layer's own call, perhaps a quantized one, as it is.
+        y, axis = bare_forward(self.module, args, kwargs), self.cls._lora_fx_rule.feature_axis
+        shift = self._value("bias", cast=False) - self.module.bias
+        rows = None if self.route.marker is None else self._rows(args[0])
+        y = y if rows is None else rows.split(y)
+        y = y + per_row(shift.to(y.dtype), y, 1).movedim(-1, axis)
+        return y if rows is None else rows.join(y)
+
+    def _own_forward(
+        self, names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """The forward of the module's class, with the adapter's version of `names`."""
+        if not names:
+            return bare_forward(self.module, args, kwargs)
+        replaced = [name for name in self.parts if name]
+        is_leaf = all(name == SLOTS for name in self.module._modules)
+        if self.route.marker is None or not replaced:
+            updated = names[len(replaced) :]
+            values = {n: self.attribute(n) if n in updated else self._value(n) for n in names}
+            return Swapped(self.module, values).forward(*args, **kwargs)
+        if not is_leaf or len(replaced) < len(names) or len(args) != 1 or kwargs:
+            values = {name: self.attribute(name) for name in names}  # each raises if it is used
+            return Swapped(self.module, values).forward(*args, **kwargs)
+        rows = self._rows(args[0])
+
+        def one_row(values: dict[str, Tensor], x: Tensor) -> Any:
+            return Swapped(self.module, values).forward(x)
+
+        values = {name: self._value(name) for name in names}
+        result = torch.vmap(one_row, randomness="different")(values, rows.split(args[0]))
+        if isinstance(result, Tensor):
+            return rows.join(result)
+        return tuple(rows.join(tensor) for tensor in result)
+
+    def _value(self, name: str, cast: bool = True) -> Tensor:
+        """The tensor that stands in for `name`, with a row axis if rows differ."""
+        route, original = self.route, getattr(self.module, name)
+        entry, on = route.pick(self.parts[name]), route.on
+        if isinstance(entry, Factors):
+            value = lowrank.merged_parameter(self.module, original, entry)
+        else:
+            assert isinstance(entry, Replacement)
+            value = entry.value if entry.trained else entry.value.detach()
+            if entry.active is not None:
+                on = entry.active if on is None else on.to(entry.active.device) & entry.active
+            if route.stacked or on is not None:
+                self._refuse_running_statistics(entry)
+        if cast and original.is_floating_point():
+            value = value.to(original.dtype)
+        if route.marker is not None:
+            value = value.expand(route.marker.shape[0], *original.shape)
+        return select(on, value, original)
+
+    def _refuse_running_statistics(self, entry: Replacement) -> None:
+        if self.module.training and isinstance(self.module, RunningNorm) and not entry.trained:
+            raise UnsupportedError(
+                f"{self.place.path!r} updates its running statistics in training, which a bank or a "
+                "tensor for enabled= would lose: put it in eval mode, or pass one adapter and a bool"
+            )
+
+    def _for_all_rows(self, name: str) -> Any:
+        if name not in self.parts:
+            return getattr(self.module, name)
+        self._refuse_rows(name)
+        return self._value(name)
+
+    def _refuse_rows(self, name: str) -> None:
+        if self.route.marker is not None:
+            raise RowError(
+                f"{name!r} of {self.place.path!r} is used as one tensor for the whole batch, so it cannot "
+                "differ by row: run each adapter's rows in a call of their own"
+            )
+
+    # What a `LazyTensor` asks for.
+
+    def takes(self, name: str, lookup: bool) -> bool:
+        """Whether `F.embedding`, or else `F.linear`, on this tensor is the layer's own product."""
+        rule = self.cls._lora_fx_rule
+        if "" not in self.parts or name != rule.weight_name:
+            return False
+        return bool(rule.name == ("embedding" if lookup else "linear"))
+
+    def product(self, x: Tensor, bias: Any) -> Tensor:
+        module, weight, entry = self.module, self._weight(), self.route.pick(self.parts[""])
+        if isinstance(entry, Factors):
+            entry = entry._replace(bias=None)  # whoever reads the weight reads the bias too
+
+        def run(x: Tensor) -> Tensor:
+            if x.is_floating_point():
+                return F.linear(x, weight, bias)
+            return F.embedding(x, weight, module.padding_idx)
+
+        return self._beside(entry, x, self._base(run, lambda: bias))
+
+    def add_bias(self, name: str, y: Tensor) -> Tensor:
+        if self.route.marker is None:
+            return y + self.dense(name).to(y.dtype)
+        rows, own = self._rows(y), self.parts.get("")
+        bias = self._value(name) if name in self.parts else getattr(self.module, name)
+        bias = y.new_zeros(y.shape[-1]) if bias is None else bias
+        if isinstance(own, Factors) and own.bias is not None:
+            merged: Any = lowrank.merged_bias(bias, self.route.pick(own))
+            bias = select(self.route.on, merged.expand(rows.number, -1), bias)
+        split = rows.split(y)
+        return rows.join(split + per_row(bias.to(y.dtype), split, 1))
+
+    def dense(self, name: str) -> Tensor:
+        """The module's tensor with all of the adapter folded in."""
+        self._refuse_rows(name)
+        value, own = self._for_all_rows(name), self.parts.get("")
+        if own is None:
+            return value  # type: ignore[no-any-return]
+        rule, entry = self.cls._lora_fx_rule, self.route.pick(own)
+        merged = folded(rule, self.module, name, value, entry)
+        if merged is value:
+            return merged
+        if value is None:
+            return select(self.route.on, merged.to(self._weight().dtype), 0)
+        return select(self.route.on, merged.to(value.dtype), value)
+
+
+def folded(rule: Any, module: Any, name: str, value: Any, entry: Entry) -> Any:
+    """The tensor `name` of a layer, with the layer's entry folded in, in fp32 or wider."""
+    if name == rule.weight_name and isinstance(entry, Factors):
+        return rule.from_matrix(module, lowrank.merged_matrix(rule.to_matrix(module, value), entry))
+    if name == rule.weight_name and isinstance(entry, Tokens):
+        return merged_rows(value, entry)
+    if name == rule.bias_name and isinstance(entry, Factors):
+        return lowrank.merged_bias(value, entry)
+    return value

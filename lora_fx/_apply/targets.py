@@ -1,0 +1,100 @@
+"""Which modules a `targets` argument names."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from .._errors import OptionError, TargetError, listing, suggest
+from .._layers.rules import rule_of
+from .tree import ends_with, is_a, is_under, join
+
+Targets = str | Iterable[str] | re.Pattern[str] | Callable[[str, nn.Module], bool]
+ALL_LINEAR = "all-linear"
+_HEADS = ("score", "classifier", "qa_outputs")
+
+
+def matching(candidates: Mapping[str, Any], targets: Targets | None, what: str) -> list[str]:
+    """The paths that `targets` names. Every name, pattern or predicate must match something."""
+    if targets is None:
+        return []
+    if isinstance(targets, re.Pattern):
+        found = [path for path in candidates if targets.fullmatch(path)]
+        if not found:
+            some = [path for path in candidates if targets.search(path)][:1]
+            hint = f"; it must match a whole path, such as {some[0]!r}" if some else ""
+            raise TargetError(f"{what}: the pattern {targets.pattern!r} matches nothing{hint}")
+        return found
+    if callable(targets) and not isinstance(targets, nn.Module):
+        found = [path for path, module in candidates.items() if targets(path, module)]
+        if not found:
+            raise TargetError(f"{what}: the predicate is true for nothing in the model")
+        return found
+    names = list(targets) if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]
+    if not all(isinstance(name, str) for name in names):
+        raise OptionError(f"{what} must be names, an re.Pattern or a predicate, got {targets!r}")
+    _require_each(candidates, [str(name) for name in names], what)
+    return [path for path in candidates if any(ends_with(path, str(name)) for name in names)]
+
+
+def _require_each(candidates: Mapping[str, Any], names: Sequence[str], what: str) -> None:
+    missing = []
+    for name in names:
+        if not any(ends_with(path, name) for path in candidates):
+            depth = name.count(".") + 1
+            known = [".".join(path.split(".")[-depth:]) for path in candidates]
+            hint = "; compile a regular expression first" if re.search(r"[*|\\]", name) else ""
+            missing.append(f"{name!r} matches nothing{suggest(name, known)}{hint}")
+    if missing:
+        raise TargetError(listing(what, missing))
+
+
+def layer_targets(
+    modules: dict[str, Any], targets: Targets | None, exclude: Targets | None, full: Sequence[str]
+) -> list[str]:
+    """The layers to adapt. A shared layer comes once, under the first path that matched."""
+    if isinstance(targets, str) and targets == ALL_LINEAR:
+        paths = _all_linear(modules)
+    else:
+        paths = matching(modules, targets, "targets")
+    for path in list(paths):
+        if isinstance(modules[path], nn.MultiheadAttention):
+            paths.append(join(path, "out_proj"))
+    roots = [*matching(modules, exclude, "exclude"), *full]
+    dropped = {id(m) for path, m in modules.items() if any(is_under(path, r) for r in roots)}
+    first: dict[int, str] = {}
+    for path in paths:
+        if id(modules[path]) not in dropped:
+            first.setdefault(id(modules[path]), path)
+    refused = [f"{p!r}: {why}" for p in first.values() if (why := _refusal(modules[p]))]
+    if refused:
+        way_out = "Name the layers inside it, train it whole with full=, or lx.register a rule."
+        raise TargetError(listing("cannot adapt", refused, way_out))
+    return list(first.values())
+
+
+def _refusal(module: nn.Module) -> str | None:
+    rule = rule_of(module)
+    if rule is None:
+        return f"{type(module).__name__} is not a linear, embedding, convolution or attention layer"
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore[misc]
+        return "it is lazy and has no shape yet; run the model once"
+    return rule.refusal(module)
+
+
+def _all_linear(modules: dict[str, Any]) -> list[str]:
+    heads: list[str] = []
+    for path, module in modules.items():
+        if is_a(module, "transformers", "PreTrainedModel"):
+            output = module.get_output_embeddings()
+            heads += [p for p, m in modules.items() if m is output]
+            heads += [join(path, name) for name in _HEADS]
+    return [
+        path
+        for path, module in modules.items()
+        if (rule := rule_of(module)) is not None
+        and rule.in_all_linear
+        and rule.refusal(module) is None
+        and not any(is_under(path, head) for head in heads)
+    ]

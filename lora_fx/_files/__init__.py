@@ -1,0 +1,1 @@
+"""Adapter files, in and out. Knows nothing of compiling."""

@@ -1,0 +1,1 @@
+"""What is built on adapters: banks, algebra, merging, distribution, privacy and checks."""

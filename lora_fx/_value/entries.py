@@ -1,0 +1,132 @@
+"""The four things an adapter can hold for a path, and their flat form."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+class Factors(NamedTuple):
+    """The low-rank update `scale * b @ a` of a layer, or of a parameter named by its path.
+
+    A convolution's `a` is (rank, in_channels * kernel), and its `b` is (out, rank / groups).
+    For a stack of experts both have a leading expert axis.
+    """
+
+    a: Tensor  # (rank, in)
+    b: Tensor  # (out, rank)
+    scale: Tensor  # one value: data, but never trained
+    magnitude: Tensor | None = None  # (out,): DoRA
+    bias: Tensor | None = None  # (out,): added to the update, and scaled with it
+    dropout: float | Tensor = 0.0  # a tensor where adapters of one layout differ in it
+    compute_dtype: torch.dtype | None = None
+    active: Tensor | None = None  # in a bank: the slots that have a magnitude
+
+
+class Replacement(NamedTuple):
+    """A whole tensor that stands in for the model's parameter or buffer of the same path."""
+
+    value: Tensor
+    trained: bool = True
+    active: Tensor | None = None  # in a bank: the slots that have a value
+
+
+class Tokens(NamedTuple):
+    """Trained rows that stand in for some rows of an embedding or an output head."""
+
+    ids: Tensor  # (count,), in float32 because torch.func.grad takes no integer leaves
+    rows: Tensor  # (count, width)
+
+
+class Tied(NamedTuple):
+    """Follows the entry at `source`, as an output head follows the embedding it is tied to."""
+
+    source: str
+
+
+Entry = Factors | Replacement | Tokens | Tied
+E = TypeVar("E", bound=Entry)
+
+# Per entry: its path, its kind, the fields that are tensors, and the other fields' values.
+# Nested tuples of constants cost Dynamo a single guard.
+Layout = tuple[tuple[str, str, tuple[str, ...], tuple[tuple[str, Any], ...]], ...]
+
+_KINDS: dict[str, Callable[..., Entry]] = {
+    "Factors": Factors,
+    "Replacement": Replacement,
+    "Tokens": Tokens,
+    "Tied": Tied,
+}
+
+
+def tensors_of(entry: Entry) -> dict[str, Tensor]:
+    return {k: v for k, v in zip(entry._fields, entry, strict=True) if isinstance(v, Tensor)}
+
+
+def is_trained(entry: Entry, field: str) -> bool:
+    if isinstance(entry, Replacement):
+        return field == "value" and entry.trained
+    return field in ("a", "b", "magnitude", "bias", "rows")
+
+
+def with_fields(entry: E, fields: Mapping[str, Any]) -> E:
+    build: Any = type(entry)
+    rebuilt: E = build(*[fields.get(k, v) for k, v in zip(entry._fields, entry, strict=True)])
+    return rebuilt
+
+
+def map_tensors(fn: Callable[[Tensor], Tensor], entry: E) -> E:
+    build: Any = type(entry)
+    mapped: E = build(*[fn(v) if isinstance(v, Tensor) else v for v in entry])
+    return mapped
+
+
+def pack(entries: Mapping[str, Entry]) -> tuple[Layout, tuple[Tensor, ...]]:
+    """Split entries into their layout and their tensors, in the canonical order."""
+    layout, flat = [], []
+    for path in sorted(entries):
+        entry = entries[path]
+        tensors = tensors_of(entry)
+        fields = zip(entry._fields, entry, strict=True)
+        options = tuple((k, v) for k, v in fields if k not in tensors and v is not None)
+        layout.append((path, type(entry).__name__, tuple(tensors), options))
+        flat.extend(tensors.values())
+    return tuple(layout), tuple(flat)
+
+
+def unpack(layout: Layout, tensors: Iterable[Any]) -> dict[str, Entry]:
+    entries, flat, start = {}, tuple(tensors), 0
+    for path, kind, names, options in layout:
+        fields = dict(options)
+        for name in names:
+            fields[name] = flat[start]
+            start += 1
+        entries[path] = _KINDS[kind](**fields)
+    return entries
+
+
+def follow(source: Entry) -> Entry:
+    """What a `Tied` entry means. An embedding's factors swap roles on the output head."""
+    if isinstance(source, Factors):
+        return source._replace(a=source.b.mT, b=source.a.mT)
+    return source
+
+
+def untied(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    return {p: follow(entries[e.source]) if isinstance(e, Tied) else e for p, e in entries.items()}
+
+
+def groups(factors: Factors) -> int:
+    return factors.a.shape[-2] // factors.b.shape[-1]
+
+
+def pad_rank(factors: Factors, rank: int) -> Factors:
+    """The same update at a higher rank, padded with zeros within each group."""
+    count = groups(factors)
+    extra = (rank - factors.a.shape[-2]) // count
+    if not extra:
+        return factors
+    a = F.pad(factors.a.unflatten(-2, (count, -1)), (0, 0, 0, extra)).flatten(-3, -2)
+    return factors._replace(a=a, b=F.pad(factors.b, (0, extra)))

@@ -1,0 +1,42 @@
+"""What is known about an adapter beyond its layout. No graph depends on any of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Site(NamedTuple):
+    """Where an entry sits in its model: what a file needs to know and the tensors don't say."""
+
+    kind: str  # a rule's name, "attention_out", "parameter" or "tensor"
+    kernel: tuple[int, ...] = ()  # of a convolution
+    order: int = 0  # of a parameter among its module's
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Rides in the pytree context, where all origins are equal, so it survives `tree_map`."""
+
+    base: str | None = None
+    task: str | None = None
+    sites: Mapping[str, Site] = field(default_factory=dict)
+    full: tuple[str, ...] = ()  # the modules that are trained whole
+    lookalikes: tuple[str, ...] = ()  # other modules whose path ends in an adapted one
+    compression_error: Mapping[str, float] = field(default_factory=dict)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Origin)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def joined(origins: list[Origin]) -> Origin:
+    """The origin of an adapter that is made from several."""
+    return Origin(
+        base=next((o.base for o in origins if o.base), None),
+        task=next((o.task for o in origins if o.task), None),
+        sites={path: site for o in origins for path, site in o.sites.items()},
+        full=tuple(sorted({path for o in origins for path in o.full})),
+        lookalikes=tuple(sorted({path for o in origins for path in o.lookalikes})),
+    )

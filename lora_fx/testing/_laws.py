@@ -1,0 +1,187 @@
+"""One check for each law. Each raises AssertionError when the law does not hold for a case."""
+
+import contextlib
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._apply.functional import functional
+from .._errors import LoraError
+from .._tools.bank import stack
+from .._tools.compare import distance, gradients, outputs_of, probe_loss, tolerance
+from .._torch import pytree
+from .._value.adapter import Adapter
+from .._value.entries import Factors, Tied
+from ._dense import dense_model, randomized
+from ._graphs import max_graphs
+
+Runtime = Callable[..., Callable[..., Any]]
+
+
+@dataclass
+class Case:
+    """A model with dropout inactive, an adapter with non-zero factors, and one batch."""
+
+    model: nn.Module
+    adapter: Adapter
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    runtime: Runtime = functional
+
+    def run(self, forward: Callable[..., Any], *leading: Any, **options: Any) -> Any:
+        return forward(*leading, *self.args, **self.kwargs, **options)
+
+    def agree(self, got: Sequence[Tensor], expected: Sequence[Tensor], what: str) -> None:
+        limit = tolerance([*self.model.parameters(), *self.adapter.parameters(), *expected])
+        assert_near(got, expected, limit, what)
+
+
+def assert_near(got: Any, expected: Any, limit: float | None = None, what: str = "values") -> None:
+    """Assert that all the tensors in two results agree, relative to their joint norm."""
+    got, expected = outputs_of(got), outputs_of(expected)
+    limit = tolerance(expected) if limit is None else limit
+    _require(bool(expected), f"{what}: there are no tensors to compare")
+    gap = distance(got, expected)
+    _require(gap <= limit, f"{what} differ by {gap:.3g}, more than {limit:.3g}")
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:  # not `assert`, which python -O drops
+        raise AssertionError(message)
+
+
+def check_dense(case: Case) -> None:
+    """Law 1: on is the dense formula, in outputs and gradients; off is the base, bit for bit."""
+    forward, adapter = case.runtime(case.model), case.adapter
+    got, expected = case.run(forward, adapter), case.run(dense_model(case.model, adapter))
+    case.agree(outputs_of(got), outputs_of(expected), "the outputs and the dense formula's")
+    case.agree(gradients(got, adapter), gradients(expected, adapter), "the gradients and the formula's")
+    base = outputs_of(case.run(case.model))
+    _require([t.dtype for t in outputs_of(got)] == [t.dtype for t in base], "an output changed dtype")
+    for off in (case.run(forward, adapter, enabled=False), case.run(forward, None)):
+        assert_near(off, base, 0, "off and the base")
+
+
+def check_compiled(case: Case, backend: str = "aot_eager") -> None:
+    """Law 2: compiled equals eager through a run of switches, from one graph on and one off."""
+    eager, other = case.runtime(case.model), randomized(case.adapter, seed=1)
+    compiled = torch.compile(eager, backend=backend, fullgraph=True)
+    steps = [(case.adapter, True), (case.adapter, False), (other, True), (other, False)]
+    with max_graphs(2):
+        for adapter, enabled in [*steps, steps[0]]:
+            got = case.run(compiled, adapter, enabled=enabled)
+            expected = case.run(eager, adapter) if enabled else case.run(case.model)
+            case.agree(outputs_of(got), outputs_of(expected), f"compiled and eager, {enabled=},")
+            case.agree(gradients(got, adapter), gradients(expected, adapter), "compiled gradients")
+
+
+def check_one_graph(case: Case, backend: str = "eager") -> None:
+    """Law 3: adapters of one layout share a graph, whatever their values, alpha or origin."""
+    eager, adapter = case.runtime(case.model), case.adapter
+    compiled = torch.compile(eager, backend=backend, fullgraph=True)
+    rescaled = {
+        path: entry._replace(scale=entry.scale * 0.5) if isinstance(entry, Factors) else entry
+        for path, entry in reversed(list(adapter.items()))
+    }
+    others = [Adapter(rescaled), adapter.map(torch.neg), pickle.loads(pickle.dumps(adapter))]
+    case.run(compiled, adapter)
+    with max_graphs(0):
+        for other in (*others, adapter.clone(), randomized(adapter, seed=2)):
+            got, expected = case.run(compiled, other), case.run(eager, other)
+            case.agree(outputs_of(got), outputs_of(expected), "compiled and eager")
+
+
+def _state(model: nn.Module, adapter: Adapter) -> list[Any]:
+    state: list[Any] = []
+    for path, module in model.named_modules(remove_duplicate=False):
+        tables = {k: [(n, id(v)) for n, v in d.items()] for k, d in vars(module).items() if isinstance(d, dict)}
+        state.append((path, id(module), type(module), module.training, sorted(vars(module)), tables))
+    for t in (*model.parameters(), *adapter.tensors):
+        values = t.detach().cpu().double().numpy().tobytes() if type(t) in (Tensor, nn.Parameter) else None
+        state.append((id(t), t.dtype, t.requires_grad, values))
+    return state
+
+
+def check_pure(case: Case) -> None:
+    """Law 4: nothing changes in the model or the adapter: during a call, after it, or on error."""
+    forward, changed = case.runtime(case.model), []
+
+    class StopError(Exception):
+        pass
+
+    def look(*_: Any) -> None:
+        changed.append(_state(case.model, case.adapter) != before)
+        if failing:
+            raise StopError
+
+    with contextlib.ExitStack() as hooks:
+        for module in case.model.modules():
+            hooks.enter_context(module.register_forward_hook(look))
+        before = _state(case.model, case.adapter)
+        for failing in (False, True):  # noqa: B007
+            for enabled in (True, False):
+                with contextlib.suppress(StopError):
+                    gradients(case.run(forward, case.adapter, enabled=enabled), case.adapter)
+                changed.append(_state(case.model, case.adapter) != before)
+    _require(not any(changed), "a call changed the model or the adapter")
+
+
+def check_never_skipped(case: Case) -> None:
+    """Law 5: an entry acts wherever the formula says it does, and one with no layer raises."""
+    forward, adapter = case.runtime(case.model), case.adapter
+    got = gradients(case.run(forward, adapter), adapter)
+    expected = gradients(case.run(dense_model(case.model, adapter)), adapter)
+    floor = max(float(g.abs().max()) for g in expected) * tolerance([*case.model.parameters()])
+    names = [name for name, t in adapter.named_parameters() if t.requires_grad]
+    for name, mine, theirs in zip(names, got, expected, strict=True):
+        _require(bool(mine.any()) or float(theirs.abs().max()) <= floor, f"{name} was skipped")
+    entry = next(entry for entry in adapter.values() if not isinstance(entry, Tied))
+    with contextlib.suppress(LoraError):
+        case.run(forward, Adapter({**adapter, "no.such.layer": entry}))
+        _require(False, "an entry for a missing layer was ignored")
+
+
+def check_rows(case: Case, others: Sequence[Adapter] = (), ids: Sequence[int] | None = None) -> None:
+    """Law 6: each row of a bank equals its adapter alone. Inputs and outputs are batch first."""
+    adapters = [case.adapter, *(others or [randomized(case.adapter, seed=3)])]
+    rows = outputs_of((case.args, case.kwargs))[0].shape[0]
+    ids = [(row + 1) % (len(adapters) + 1) - 1 for row in range(rows)] if ids is None else ids
+    forward = case.runtime(case.model, row_axis=0)
+    got = outputs_of(case.run(forward, stack(adapters).select(torch.tensor(ids))))
+    alone = {i: outputs_of(case.run(forward, None if i < 0 else adapters[i])) for i in set(ids)}
+    expected = [
+        torch.stack([alone[i][k][row] for row, i in enumerate(ids)]) for k in range(len(got))
+    ]
+    case.agree(got, expected, "the bank's rows and the adapters alone")
+    trained = [t for i in set(ids) - {-1} for t in adapters[i].parameters() if t.requires_grad]
+    if trained and probe_loss(expected).requires_grad:
+        grads = [torch.autograd.grad(probe_loss(y), trained, materialize_grads=True) for y in (got, expected)]
+        case.agree(grads[0], grads[1], "the gradients through a bank and alone")
+
+
+def check_scale_untrained(case: Case) -> None:
+    """Law 7: a scale's gradient is zero, and `parameters` and `map` leave it out."""
+    forward, adapter = case.runtime(case.model), case.adapter
+    live = pytree.tree_map(lambda t: t.detach().requires_grad_(t.is_floating_point()), adapter)
+    paths = [path for path, entry in adapter.items() if isinstance(entry, Factors)]
+    scales, loss = [live[path].scale for path in paths], probe_loss(case.run(forward, live))
+    if scales and loss.requires_grad:
+        grads = torch.autograd.grad(loss, scales, materialize_grads=True)
+        _require(not any(grads), "a scale has a gradient")
+    _require(not {*map(id, scales)} & {*map(id, live.parameters())}, "a scale is a parameter")
+    zeroed = adapter.map(torch.zeros_like)
+    _require(all(zeroed[path].scale == adapter[path].scale for path in paths), "map changed a scale")
+
+
+def check_laws(case: Case, *, rows: bool = True, backend: str = "aot_eager") -> None:
+    """All seven laws. Pass `rows=False` for a model that is not batch first."""
+    for check in (check_dense, check_pure, check_never_skipped, check_scale_untrained):
+        check(case)
+    if rows:
+        check_rows(case)
+    check_compiled(case, backend)
+    check_one_graph(case, backend)

@@ -1,0 +1,143 @@
+"""The laws, over generated module trees."""
+
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+import lora_fx as lx
+from lora_fx import testing
+from lora_fx.testing import strategies
+
+
+@settings(max_examples=200)
+@given(strategies.cases())
+def test_on_is_the_dense_formula_and_off_is_the_base(case):
+    testing.check_dense(case)
+
+
+@settings(max_examples=25)
+@given(strategies.cases())
+def test_compiled_equals_eager(case):
+    testing.check_compiled(case)
+
+
+@settings(max_examples=20)
+@given(strategies.cases())
+def test_one_layout_is_one_graph(case):
+    testing.check_one_graph(case)
+
+
+@given(strategies.cases())
+def test_no_call_changes_the_model_or_the_adapter(case):
+    testing.check_pure(case)
+
+
+@given(strategies.cases())
+def test_an_adapter_takes_effect_or_raises(case):
+    testing.check_never_skipped(case)
+
+
+@settings(max_examples=150)
+@given(strategies.cases(), st.data())
+def test_a_banks_row_equals_that_adapter_alone(case, data):
+    others = data.draw(st.lists(strategies.adapters(case.model), min_size=1, max_size=2))
+    rows = len(case.args[0])
+    ids = data.draw(st.lists(st.integers(-1, len(others)), min_size=rows, max_size=rows))
+    testing.check_rows(case, others, ids)
+
+
+@given(strategies.cases())
+def test_scale_is_not_trained(case):
+    testing.check_scale_untrained(case)
+
+
+@given(strategies.cases(), st.data())
+def test_a_bound_model_equals_the_function(case, data):
+    bound, forward = lx.bind(case.model, case.adapter), lx.functional(case.model)
+    for enabled in (True, False, torch.tensor(data.draw(st.booleans()))):
+        expected = forward(case.adapter, *case.args, enabled=bool(enabled))
+        testing.assert_near(bound(*case.args, enabled=enabled), expected)
+
+
+def ignores_the_switch(model):
+    forward = lx.functional(model)
+    return lambda adapter, *args, enabled=True: forward(adapter, *args)
+
+
+def ignores_the_adapter(model, **_):
+    return lambda adapter, *args, enabled=True: model(*args)
+
+
+def flips_a_flag(model):
+    forward = lx.functional(model)
+
+    def call(adapter, *args, enabled=True):
+        adapter.requires_grad_(enabled)
+        return forward(adapter, *args, enabled=enabled)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("runtime", "check"),
+    [
+        (ignores_the_switch, testing.check_dense),
+        (ignores_the_switch, testing.check_compiled),
+        (ignores_the_adapter, testing.check_never_skipped),
+        (flips_a_flag, testing.check_pure),
+    ],
+)
+@settings(max_examples=4)
+@given(strategies.cases([torch.float32], parts=False))
+def test_the_properties_catch_a_broken_runtime(runtime, check, case):
+    torch.compiler.reset()
+    with pytest.raises(AssertionError):
+        check(dataclasses.replace(case, runtime=runtime))
+
+
+class Switching(RuleBasedStateMachine):
+    """Compiled and eager twins go through the same switches, swaps and training steps."""
+
+    @initialize(case=strategies.cases([torch.float64]))
+    def start(self, case):
+        self.x, self.eager = case.args[0], lx.functional(case.model)
+        self.compiled = torch.compile(self.eager, backend="aot_eager", fullgraph=True)
+        first = [testing.randomized(case.adapter, seed, 0.1) for seed in range(3)]
+        self.pairs = [(adapter, adapter.clone()) for adapter in first]
+        self.current, self.enabled, self.modes = 0, True, set()
+        self.graphs = testing.GraphCount()
+
+    @rule(enabled=st.booleans())
+    def switch(self, enabled):
+        self.enabled = enabled
+
+    @rule(index=st.integers(0, 2))
+    def swap(self, index):
+        self.current = index
+
+    @rule()
+    def train(self):
+        self.modes.add(True)
+        for forward, adapter in zip(
+            (self.compiled, self.eager), self.pairs[self.current], strict=True
+        ):
+            optimizer = torch.optim.SGD(adapter.parameters(), lr=0.05)
+            optimizer.zero_grad()
+            forward(adapter, self.x, enabled=True).tanh().mean().backward()
+            optimizer.step()
+
+    @invariant()
+    def agree(self):
+        mine, twin = self.pairs[self.current]
+        got = self.compiled(mine, self.x, enabled=self.enabled)
+        testing.assert_near(got, self.eager(twin, self.x, enabled=self.enabled))
+        self.modes.add(self.enabled)
+        assert self.graphs.count == len(self.modes)
+
+
+TestSwitching = Switching.TestCase
+TestSwitching.settings = settings(max_examples=8, stateful_step_count=15)
