@@ -11,7 +11,7 @@ torch.set_num_threads(2)
 model = torch.nn.Sequential(torch.nn.Linear(512, 384)).requires_grad_(False)
 bank = lx.stack([randomized(lx.init(model, rank=16), seed).detach() for seed in range(2)])
 forward, x = lx.functional(model), torch.randn(64, 512)
-step = torch.compile(lambda ids: forward(bank.select(ids), x), fullgraph=True)
+step = torch.compile(lambda ids: forward(bank.select(ids), x))
 good = torch.arange(64) % 3 - 1
 step(good)
 

@@ -1,0 +1,153 @@
+"""PEFT's `adapter_config.json`: which fields matter, which are inert, and which are refused."""
+
+import math
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from .._errors import suggest
+from .._value.validate import is_number
+from .patterns import first_matches
+
+PEFT_VERSION = "0.22.0"  # the format that `save` writes
+OWN_TYPE = "LORA_FX"  # the peft_type of adapters that PEFT cannot run, so that it refuses them
+
+
+def _is_rank(value: Any) -> bool:
+    return is_number(value) and value == int(value) and value > 0
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _map_of(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, dict) and all(map(check, value.values()))
+
+
+_FLAG = (False, "true or false", lambda value: isinstance(value, bool))
+_TARGETS = (None, "a list of names or a pattern", lambda v: _is_text(v) or _is_names(v))
+# Each field's default, what it must be, and the check for that.
+_FIELDS: dict[str, tuple[Any, str, Callable[[Any], bool]]] = {
+    "r": (8, "a positive integer", _is_rank),
+    "lora_alpha": (8, "a finite number", is_number),
+    "lora_dropout": (0.0, "a number from 0 to below 1", lambda v: is_number(v) and 0 <= v < 1),
+    "rank_pattern": ({}, "a map of patterns to positive integers", _map_of(_is_rank)),
+    "alpha_pattern": ({}, "a map of patterns to finite numbers", _map_of(is_number)),
+    "use_rslora": _FLAG,
+    "use_dora": _FLAG,
+    "lora_bias": _FLAG,
+    "ensure_weight_tying": _FLAG,
+    "bias": ("none", "'none', 'all' or 'lora_only'", lambda v: v in ("none", "all", "lora_only")),
+    "target_modules": _TARGETS,
+    "exclude_modules": _TARGETS,
+    "target_parameters": ([], "a list of names", _is_names),
+    "modules_to_save": ([], "a list of names", _is_names),
+    "layers_to_transform": (None, "an index or a list", lambda v: isinstance(v, (int, list))),
+    "trainable_token_indices": (None, "a list or a map", lambda v: isinstance(v, (list, dict))),
+    "init_lora_weights": (True, "true, false or a name", lambda v: isinstance(v, (bool, str))),
+    "peft_version": ("0", "a version string", _is_text),
+    "task_type": (None, "a string", _is_text),
+    "base_model_name_or_path": (None, "a string", _is_text),
+}
+# Fields that say how the adapter was made or trained, or that the tensors' keys make redundant.
+_INERT = {
+    *("peft_type", "auto_mapping", "revision", "inference_mode", "runtime_config", "merge_weights"),
+    *("fan_in_fan_out", "layers_pattern", "megatron_config", "megatron_core", "qalora_group_size"),
+    *("loftq_config", "corda_config", "lora_ga_config", "astra_config", "eva_config"),
+    *("velora_config", "monteclora_config"),
+}
+_REFUSED = {
+    "alora_invocation_tokens": "aLoRA turns on only after certain tokens; run it with PEFT",
+    "arrow_config": "Arrow routes among other adapters; load those and use lx.stack",
+    "use_qalora": "QA-LoRA pools its input; run it with PEFT",
+    "use_bdlora": "BD-LoRA has block-diagonal factors; merge it with PEFT",
+    "kasa_config": "KaSA truncates the base's weights; merge it with PEFT",
+    "layer_replication": "it changes the model's stack of layers; merge it with PEFT",
+    "enable_lora": "it uses the fused-QKV layout of PEFT 0.2; merge it with that release",
+}
+_HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora", "pissa", "olora")
+
+
+class Config:
+    """The checked fields by name, with PEFT's defaults. `problems` lists what stands in the way."""
+
+    def __init__(self, raw: Mapping[str, Any], ignore: Collection[str] = ()) -> None:
+        self.raw, self.ignore = raw, ignore
+        self.problems: list[str] = []
+        self.fields = {name: default for name, (default, _, _) in _FIELDS.items()}
+        for name, value in raw.items():
+            if name in ignore or name in _INERT:
+                continue
+            if name in _FIELDS:
+                self._take(name, value)
+            elif name in _REFUSED and (value or value == {}):
+                self.problems.append(f"{name} is set: {_REFUSED[name]}")
+            elif value not in (None, False, "", [], {}):
+                self.problems.append(
+                    f"unknown field {name!r} = {value!r:.60}{suggest(name, _FIELDS)}; "
+                    f"if it does not change the output, pass ignore=[{name!r}]"
+                )
+        if self.init not in ("true", "false", *_HARMLESS_INITS):
+            self.problems.append(
+                f"init_lora_weights={self.init!r} changed the base in a way that cannot be redone "
+                "here: save it from PEFT with path_initial_model_for_weight_conversion, or load it "
+                "on the changed base with ignore=['init_lora_weights']"
+            )
+
+    def _take(self, name: str, value: Any) -> None:
+        _, expected, check = _FIELDS[name]
+        if value is None and name == "peft_version":  # PEFT reads null, but not absence, as current
+            value = PEFT_VERSION
+        if value is None and name not in ("r", "lora_alpha"):
+            return
+        if check(value):
+            self.fields[name] = value
+        else:
+            way_out = "; pass alpha=" if name == "lora_alpha" else ""
+            self.problems.append(f"{name} must be {expected}, got {value!r:.60}{way_out}")
+
+    def __getitem__(self, name: str) -> Any:
+        return self.fields[name]
+
+    @property
+    def init(self) -> str:
+        return str(self["init_lora_weights"]).lower()
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return tuple(
+            int(n) for n in re.findall(r"\d{1,9}", self["peft_version"].split("dev")[0])[:3]
+        )
+
+    @property
+    def doubles_attention_output(self) -> bool:
+        """PEFT before 0.22 applied the update of `out_proj` twice."""
+        return self.version < ((0, 21, 1) if "dev" in self["peft_version"] else (0, 22))
+
+    def ranks_and_scales(self, names: Sequence[str]) -> dict[str, tuple[int, float]]:
+        columns = []
+        for field, default in (("rank_pattern", "r"), ("alpha_pattern", "lora_alpha")):
+            values = [*self[field].values(), self[default]]
+            columns.append(
+                [values[i] for i in first_matches([*self[field]], names, field, suffix=True)]
+            )
+        return {
+            name: (int(rank), alpha / (math.sqrt(rank) if self["use_rslora"] else rank))
+            for name, rank, alpha in zip(names, *columns, strict=True)
+        }
+
+
+def type_problem(raw: Mapping[str, Any]) -> str | None:
+    """Why this is not a config for LoRA, if it is not."""
+    kind = raw.get("peft_type")
+    if kind is None:
+        return (
+            f"has no peft_type, so another tool or a person wrote it (fields: {list(raw)[:8]}). "
+            "Export the adapter in PEFT's format"
+        )
+    return None if kind in ("LORA", OWN_TYPE) else f"is for {kind!r}, and only 'LORA' can be loaded"

@@ -1,0 +1,216 @@
+"""An adapter as PEFT's config and tensors, plus what only lora_fx reads."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._apply.tree import is_under, join
+from .._value.adapter import Adapter
+from .._value.entries import Factors, Replacement, Tied, Tokens, untied
+from .._value.origin import Origin, Site
+from .config import OWN_TYPE, PEFT_VERSION
+from .replaced import TASK_HEADS
+from .source import FORMAT
+
+_PREFIX = "base_model.model"
+
+
+class Encoded:
+    """`obstacles` lists what PEFT cannot run. The files are complete for `lx.load` either way."""
+
+    def __init__(self, adapter: Adapter, origin: Origin) -> None:
+        self.origin, self.entries = origin, untied(adapter)
+        self.tied = {key: e.source for key, e in adapter.items() if isinstance(e, Tied)}
+        self.factors = {key: e for key, e in self.entries.items() if isinstance(e, Factors)}
+        self.sites = {key: self._site(key, f) for key, f in self.factors.items()}
+        self.parameters = [key for key, site in self.sites.items() if site.kind == "parameter"]
+        self.obstacles = self._obstacles()
+        self.tensors: dict[str, Tensor] = {}
+        self.options: dict[str, dict[str, Any]] = {key: {} for key in self.entries}
+        self.config: dict[str, Any] = {
+            "peft_type": OWN_TYPE if self.obstacles else "LORA",
+            "peft_version": PEFT_VERSION,
+            "base_model_name_or_path": origin.base,
+            "inference_mode": True,
+            "init_lora_weights": True,
+        }
+        self._write_factors()
+        self._write_replacements()
+        self._write_tokens()
+        for key, source in self.tied.items():
+            self.options[key]["source"] = source
+        self.own = {"format": FORMAT, "entries": self.options}
+
+    def _site(self, key: str, f: Factors) -> Site:
+        return self.origin.sites.get(key) or Site("parameter" if f.a.ndim == 3 else "linear")
+
+    def _obstacles(self) -> list[str]:
+        found, factors = [], self.factors.values()
+        kinds = {site.kind for site in self.sites.values()}
+        dora, bias = (
+            [f.magnitude is not None for f in factors],
+            any(f.bias is not None for f in factors),
+        )
+        if "" in self.entries or any("." not in key for key in self.parameters):
+            found.append("the model itself is a target")
+        if not self.factors:
+            found.append("it has no low-rank factors")
+        if any(dora) and (
+            not all(dora) or bias or "attention" in kinds or "attention_out" in kinds
+        ):
+            found.append("DoRA is on some layers only, or on nn.MultiheadAttention")
+        if bias and kinds - {"linear", "transposed", "convolution"}:
+            found.append("lora_bias is mixed with embeddings, attention or bare parameters")
+        for key, site in self.sites.items():
+            if site.kind in ("attention", "attention_out") and not self._paired(key):
+                found.append(f"{key!r} lacks a partner projection of the same rank and alpha")
+            if site.kind == "parameter" and key.rpartition(".")[0] in self.factors:
+                found.append(f"{key!r} is on a layer that is a target too")
+        return found
+
+    def _paired(self, key: str) -> bool:
+        """PEFT adapts both of attention's projections, alike, or neither."""
+        path = key if self.sites[key].kind == "attention" else key.rpartition(".")[0]
+        first, second = self.factors.get(path), self.factors.get(join(path, "out_proj"))
+        if first is None or second is None:
+            return False
+        return len(first.a) == len(second.a) and bool(first.scale == second.scale)
+
+    def _put(self, path: str, name: str, tensor: Tensor) -> None:
+        own = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        self.tensors[join(_PREFIX, path, name)] = own
+
+    def _stored_path(self, key: str) -> str:
+        site, (above, _, last) = self.sites[key], key.rpartition(".")
+        if site.kind == "attention_out" and self._paired(key):
+            return join(above, "base_layer", last)
+        if site.kind != "parameter":
+            return key
+        siblings = [k for k in self.parameters if k.rpartition(".")[0] == above]
+        if self.obstacles or (len(siblings) > 1 and key not in self.origin.sites):
+            return key  # the order of the module's parameters is unknown, or PEFT's is no matter
+        return join(above, *["base_layer" for k in siblings if self.sites[k].order > site.order])
+
+    def _write_factors(self) -> None:
+        any_bias = not self.obstacles and any(f.bias is not None for f in self.factors.values())
+        for key, f in self.factors.items():
+            site, path, a, b = self.sites[key], self._stored_path(key), f.a, f.b
+            ones = (1,) * len(site.kernel)
+            if a.ndim == 3:
+                a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
+            elif site.kernel:
+                a, b = a.reshape(len(a), -1, *site.kernel), b.reshape(*b.shape, *ones)
+            name = "lora_embedding_{}" if site.kind == "embedding" else "lora_{}.weight"
+            self._put(path, name.format("A"), a)
+            self._put(path, name.format("B"), b)
+            if f.magnitude is not None:
+                self._put(
+                    path,
+                    "lora_magnitude_vector",
+                    f.magnitude.reshape(1, -1, *ones) if ones else f.magnitude,
+                )
+            if any_bias or f.bias is not None:
+                self._put(path, "lora_B.bias", b.new_zeros(len(b)) if f.bias is None else f.bias)
+            if f.compute_dtype is not None:
+                self.options[key]["compute_dtype"] = str(f.compute_dtype).removeprefix("torch.")
+        targets = [
+            k
+            for k, site in self.sites.items()
+            if site.kind != "parameter" and "base_layer." not in self._stored_path(k)
+        ]
+        self.config |= self._ranks_and_alphas() | {
+            "target_modules": targets,
+            "target_parameters": [k for k in self.parameters if self._stored_path(k) != k] or None,
+            "exclude_modules": [p for p in self.origin.lookalikes if p not in self.factors] or None,
+            "lora_dropout": self._dropout(),
+            "use_dora": bool(self.factors)
+            and all(f.magnitude is not None for f in self.factors.values()),
+            "lora_bias": any_bias,
+            "fan_in_fan_out": any(site.kind == "transposed" for site in self.sites.values()),
+        }
+
+    def _ranks_and_alphas(self) -> dict[str, Any]:
+        ranks = {key: f.a.shape[-2] for key, f in self.factors.items()}
+        alphas = {key: _alpha(f.scale, ranks[key]) for key, f in self.factors.items()}
+        fields: dict[str, Any] = {}
+        for name, pattern, values in (
+            ("r", "rank_pattern", ranks),
+            ("lora_alpha", "alpha_pattern", alphas),
+        ):
+            fields[name] = usual = _commonest(values.values(), 8)
+            fields[pattern] = {f"^{re.escape(k)}": v for k, v in values.items() if v != usual}
+        return fields
+
+    def _dropout(self) -> float:
+        """PEFT has one rate, none on some kinds, and none at all beside bare parameters."""
+        dropped = [
+            k
+            for k, site in self.sites.items()
+            if site.kind in ("linear", "transposed", "convolution")
+        ]
+        rate = (
+            0.0
+            if self.parameters
+            else _commonest([float(self.factors[k].dropout) for k in dropped], 0.0)
+        )
+        for key, f in self.factors.items():
+            if key not in dropped or float(f.dropout) != rate:
+                self.options[key]["dropout"] = float(f.dropout)
+        return rate
+
+    def _write_replacements(self) -> None:
+        values = {k: e for k, e in self.entries.items() if isinstance(e, Replacement)}
+        roots = [root for root in self.origin.full if any(is_under(key, root) for key in values)]
+        for key, entry in values.items():
+            path, _, name = key.rpartition(".")
+            if name != "bias" and entry.trained and not any(is_under(key, root) for root in roots):
+                roots.append(path)
+        bias = "none"
+        for key, entry in values.items():
+            path, _, name = key.rpartition(".")
+            self.options[key]["trained"] = entry.trained
+            if not any(is_under(key, root) for root in roots):
+                if name == "bias" and entry.trained and bias != "all":
+                    bias = "lora_only" if path in self.factors else "all"
+                if path in self.factors:
+                    path = join(self._stored_path(path), "base_layer")
+                elif isinstance(self.entries.get(path), Tokens):
+                    path = join(path, "token_adapter.base_layer")
+            self._put(
+                path, name, entry.value.long() if name == "num_batches_tracked" else entry.value
+            )
+        # With one of these tasks PEFT looks for the head in the file.
+        heads = [root.rpartition(".")[2] for root in roots]
+        complete = all(name in heads for name in self.origin.heads)
+        task = self.origin.task if complete or self.origin.task not in TASK_HEADS else None
+        self.config |= {"bias": bias, "modules_to_save": roots or None, "task_type": task}
+
+    def _write_tokens(self) -> None:
+        tokens = {
+            k: e for k, e in self.entries.items() if isinstance(e, Tokens) and k not in self.tied
+        }
+        for key, entry in tokens.items():
+            self._put(key, "token_adapter.trainable_tokens_delta", entry.rows)
+        ids = {key: entry.ids.long().tolist() for key, entry in tokens.items()}
+        # PEFT ties token rows and biases by itself; factors and whole embeddings only if told to.
+        told = any(
+            k in self.factors or (k.endswith(".weight") and self.options[k].get("trained"))
+            for k in self.tied
+        )
+        self.config |= {"trainable_token_indices": ids or None, "ensure_weight_tying": told}
+
+
+def _commonest(values: Any, default: Any) -> Any:
+    return next((value for value, _ in Counter(values).most_common(1)), default)
+
+
+def _alpha(scale: Tensor, rank: int) -> float:
+    """The shortest number that gives back this very scale."""
+    for digits in range(1, 18):
+        alpha = float(f"{scale.item() * rank:.{digits}g}")
+        if torch.tensor(alpha / rank, dtype=scale.dtype).item() == scale.item():
+            break
+    return int(alpha) if alpha.is_integer() else alpha

@@ -1,0 +1,213 @@
+"""A file's `lora_A` and `lora_B` as `Factors` for the layers and parameters of a model."""
+
+import re
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._apply.describe import placement, values_of
+from .._apply.tree import ends_with, join, owner
+from .._errors import LoraWarning, suggest
+from .._layers.lowrank import stored_transposed
+from .._layers.quantized import is_quantized
+from .._layers.rules import rule_of
+from .._value.entries import Factors, map_tensors
+from .config import Config
+from .keys import bare
+from .names import Names
+
+_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(w[123]|(?:gate|up|down)_proj)")
+_HALVES = {"w1": 0, "gate_proj": 0, "w3": 1, "up_proj": 1}
+
+
+class FactorReader:
+    """`scales` gives a layer's scale outright, in place of the config."""
+
+    def __init__(self, names: Names, config: Config, scales: dict[str, float]) -> None:
+        self.names, self.modules, self.config, self.scales = names, names.modules, config, scales
+        self.entries: dict[str, Factors] = {}
+        self.problems: list[str] = []
+
+    def read(self, layers: dict[str, dict[str, Tensor]]) -> None:
+        keys = {stored: self._key(stored) for stored in layers}
+        # Patterns are written against the stored names; for a parameter, against its full name.
+        matched = {s: self._pattern_name(s, key) for s, key in keys.items()}
+        settings = self.config.ranks_and_scales(list(matched.values()))
+        experts: dict[str, dict[tuple[int, int], Factors]] = {}
+        for stored, roles in layers.items():
+            key, (rank, scale) = keys[stored], settings[matched[stored]]
+            f = self._factors(stored, key, roles, rank, scale)
+            if f is None:
+                continue
+            if not self.names.exists(key) and (old := _EXPERT.fullmatch(key)):
+                name = "gate_up_proj" if old[3] in _HALVES else "down_proj"
+                if self.names.exists(fused := self.names(f"{old[1]}.{name}")):
+                    experts.setdefault(fused, {})[int(old[2]), _HALVES.get(old[3], 0)] = f
+                    continue
+            if not self.names.exists(key):
+                self.problems.append(
+                    f"{key!r}: the model has no such layer{suggest(key, self.modules)}"
+                )
+            elif key in self.entries:
+                self.problems.append(f"{key!r} is stored twice, under different names")
+            else:
+                self._place(key, f, roles["a"])
+        for key, parts in experts.items():
+            self._fuse(key, parts)
+
+    def _key(self, stored: str) -> str:
+        """The adapter's key. A parameter's name is not stored: PEFT nests one wrapper for each."""
+        path = self.names(bare(stored))
+        module = self.modules.get(path)
+        if module is None:
+            return path
+        own = [name for name, parameter in module._parameters.items() if parameter is not None]
+        targets = self.config["target_parameters"]
+        paths = (path, bare(stored))
+        chosen = [n for n in own if any(ends_with(join(p, n), t) for t in targets for p in paths)]
+        depth = stored.split(".")[len(bare(stored).split(".")) :].count("base_layer")
+        if depth < len(chosen):
+            return join(path, chosen[-1 - depth])
+        is_router = rule_of(module) is None and path.endswith(".gate") and "weight" in own
+        return join(path, "weight") if is_router else path  # an nn.Linear in transformers 4
+
+    def _pattern_name(self, stored: str, key: str) -> str:
+        path, name = owner(self.modules, key)
+        if name and path in self.modules and self.config["target_parameters"]:
+            return join(bare(stored), name)
+        parent = self.modules.get(key.rpartition(".")[0])
+        shares = isinstance(parent, nn.MultiheadAttention) and ".base_layer." in stored
+        return bare(stored).rpartition(".")[0] if shares else bare(stored)
+
+    def _factors(
+        self, stored: str, key: str, roles: dict[str, Tensor], rank: int, scale: float
+    ) -> Factors | None:
+        a, b = roles["a"].flatten(1), roles["b"].flatten(1)
+        path, name = owner(self.modules, key)
+        parameter = getattr(self.modules.get(path), name, None) if name else None
+        count = parameter.shape[0] if getattr(parameter, "ndim", 0) == 3 else 1  # type: ignore[union-attr]
+        if "r" not in self.config.raw and not self.config.raw.get("peft_type"):
+            rank, scale = a.shape[0] // count, self.config["lora_alpha"] * count / a.shape[0]
+        if (
+            a.shape[0] != rank * count
+            or a.shape[0] % b.shape[1]
+            or (count > 1 and b.shape[1] != a.shape[0])
+        ):
+            self.problems.append(
+                f"{key!r}: the config says rank {rank}, but A is {tuple(roles['a'].shape)} "
+                f"and B is {tuple(roles['b'].shape)}"
+            )
+            return None
+        magnitude, bias = [
+            roles[r].flatten() if r in roles else None for r in ("magnitude", "bias")
+        ]
+        if any(t is not None and t.shape != b.shape[:1] for t in (magnitude, bias)):
+            self.problems.append(f"{key!r}: its magnitude or bias must have {b.shape[0]} values")
+            return None
+        if parameter is not None and parameter.ndim == 3:
+            a, b = self._experts(self.modules[path], parameter, a, b)
+        value = torch.tensor(self.scales.get(stored, scale), dtype=torch.float64)
+        return Factors(a, b, value, magnitude, bias, self.config["lora_dropout"])
+
+    def _experts(
+        self, module: Any, parameter: Tensor, a: Tensor, b: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A holds each expert's rows together; B interleaves their columns."""
+        count, first, second = parameter.shape
+        a, b = a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
+        now = stored_transposed(module, parameter)
+        if first != second:
+            then = a.shape[-1] == first
+        else:  # PEFT changed its mind twice, and square shapes don't tell
+            version = self.config.version
+            then = True if version < (0, 19) else not now if version == (0, 19, 0) else now
+        return (a, b) if then == now else (b.mT, a.mT)
+
+    def _place(self, key: str, f: Factors, stored_a: Tensor) -> None:
+        path, name = owner(self.modules, key)
+        module, parent = self.modules[path], self.modules[path.rpartition(".")[0]]
+        kernel = tuple(getattr(module, "kernel_size", ()))
+        if stored_a.ndim > 2 and stored_a.shape[2:] != (kernel or (1,) * (stored_a.ndim - 2)):
+            self.problems.append(
+                f"{key!r}: expected kernel {kernel}, got {tuple(stored_a.shape[2:])}"
+            )
+        inside = path != "" and isinstance(parent, nn.MultiheadAttention)
+        if (
+            inside
+            and not name
+            and self.config.raw.get("peft_type")
+            and self.config.doubles_attention_output
+        ):
+            f = f._replace(b=2 * f.b)
+        if name:
+            f = self._without_dropout(f)
+        elif inside or isinstance(module, (nn.Embedding, nn.MultiheadAttention)):
+            f = f._replace(dropout=0.0)  # PEFT has none there
+        device, dtype = placement(module)
+        f = map_tensors(lambda t: t.to(device, dtype), f)
+        if self.config.init in ("pissa", "olora") and not name:
+            f = self._on_original_base(key, module, f)
+        self.entries[key] = f
+
+    def _without_dropout(self, f: Factors) -> Factors:
+        if f.dropout:
+            message = "experts and routers are bare parameters here, so they get no lora_dropout"
+            warnings.warn(message, LoraWarning, stacklevel=2)
+        return f._replace(dropout=0.0)
+
+    def _on_original_base(self, key: str, module: Any, f: Factors) -> Factors:
+        """These were trained on W - s * B0 @ A0, so on W the update is s * (B @ A - B0 @ A0)."""
+        rule, rank = rule_of(module), f.a.shape[0]
+        weight = (
+            values_of(module, "weight") if rule and rule.name in ("linear", "transposed") else None
+        )
+        if rule is None or weight is None or is_quantized(module.weight):
+            self.problems.append(
+                f"{key!r}: {self.config.init} needs a linear layer's unquantized weight"
+            )
+            return f
+        matrix = rule.to_matrix(module, weight).float()
+        if matrix.shape != (f.b.shape[0], f.a.shape[1]) or not f.scale:
+            return f  # the fit is checked later
+        if self.config.init == "olora":
+            q, r = torch.linalg.qr(matrix)
+            a0, b0 = r[:rank], q[:, :rank]
+        else:
+            u, values, vh = torch.linalg.svd(matrix, full_matrices=False)
+            root = (values[:rank] / f.scale.abs()).sqrt()
+            a0, b0 = root[:, None] * vh[:rank], u[:, :rank] * root * f.scale.sign()
+        return f._replace(a=torch.cat([f.a, a0]), b=torch.cat([f.b, -b0], dim=1))
+
+    def _fuse(self, key: str, parts: dict[tuple[int, int], Factors]) -> None:
+        """transformers 4 had a Linear for each expert. Gate and up go on a block diagonal."""
+        path, name = owner(self.modules, key)
+        module, halves = self.modules[path], 2 if name == "gate_up_proj" else 1
+        count, out, width = getattr(module, name).shape
+        first, rank, size = (
+            next(iter(parts.values())),
+            max(len(f.a) for f in parts.values()),
+            out // halves,
+        )
+        a, b = torch.zeros(count, halves * rank, width), torch.zeros(count, out, halves * rank)
+        scale = first.scale if first.scale else torch.ones_like(first.scale)
+        for (expert, half), f in parts.items():
+            plain = (
+                f.magnitude is None
+                and f.bias is None
+                and self.config.init not in ("pissa", "olora")
+            )
+            if (
+                expert >= count
+                or (len(f.b), f.a.shape[1], f.b.shape[1]) != (size, width, len(f.a))
+                or not plain
+            ):
+                self.problems.append(
+                    f"{key!r}: expert {expert} is not plain LoRA for ({size}, {width})"
+                )
+                continue
+            ranks = slice(half * rank, half * rank + len(f.a))
+            a[expert, ranks] = f.a
+            b[expert, half * size : (half + 1) * size, ranks] = f.b.float() * (f.scale / scale)
+        self._place(key, Factors(a, b, scale, dropout=first.dropout), a[0])

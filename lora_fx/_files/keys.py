@@ -1,0 +1,91 @@
+"""Sorting a file's tensors by layer and role. This needs no model."""
+
+import re
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .config import Config
+from .names import without_wrappers
+
+_NAME = r"(?:\.(?!weight$|bias$)[^.]+)?"  # a raw state dict has the adapter's name here
+_ROLES = {
+    "a": rf"lora_A{_NAME}\.weight|lora_embedding_A{_NAME}",
+    "b": rf"lora_B{_NAME}\.weight|lora_embedding_B{_NAME}",
+    "bias": rf"lora_B{_NAME}\.bias",
+    "magnitude": rf"lora_magnitude_vector{_NAME}(?:\.weight)?",
+    "rows": rf"token_adapter\.trainable_tokens_delta{_NAME}",
+}
+_KEY = re.compile(rf"(?:(?P<path>.*)\.)?(?:{'|'.join(f'(?P<{r}>{p})' for r, p in _ROLES.items())})")
+_TRAINING_ONLY = {
+    "velora_config": "lora_velora_embed",
+    "monteclora_config": "lora_monteclora_sampler",
+}
+
+
+@dataclass
+class Contents:
+    """Paths are as stored: those of layers still have PEFT's `base_layer` segments."""
+
+    layers: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    tokens: dict[str, Tensor] = field(default_factory=dict)
+    plain: dict[str, Tensor] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+
+
+def bare(path: str) -> str:
+    return ".".join(name for name in path.split(".") if name not in ("base_layer", "token_adapter"))
+
+
+def sort_keys(tensors: dict[str, Tensor], config: Config) -> Contents:
+    contents = Contents()
+    skipped = [mark for name, mark in _TRAINING_ONLY.items() if config.raw.get(name) is not None]
+    for stored, tensor in tensors.items():
+        key = without_wrappers(stored)
+        if any(mark in key for mark in skipped) or _is_leaked_copy(key, tensors, stored):
+            continue
+        if tensor.is_complex() or (tensor.is_floating_point() and not _is_finite(tensor)):
+            contents.problems.append(f"{key!r} has non-finite or complex values: training diverged")
+        match = _KEY.fullmatch(key)
+        role = next((role for role in _ROLES if match[role]), None) if match else None
+        if match is None or role is None:
+            table, name = contents.plain, bare(key)
+        elif role == "rows":
+            table, name = contents.tokens, bare(match["path"] or "")
+        else:
+            table, name = contents.layers.setdefault(match["path"] or "", {}), role
+        if name in table and not (
+            table[name].shape == tensor.shape and torch.equal(table[name], tensor)
+        ):
+            contents.problems.append(f"{key!r} is stored twice, with different values")
+        table[name] = tensor
+    for path, roles in list(contents.layers.items()):
+        if problem := _incomplete(roles, config):
+            contents.problems.append(f"{path!r}: {problem}")
+            del contents.layers[path]
+    return contents
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return bool((tensor.float() if tensor.itemsize == 1 else tensor).isfinite().all())
+
+
+def _is_leaked_copy(key: str, tensors: dict[str, Tensor], stored: str) -> bool:
+    """With bias="all", PEFT also stores both halves of each whole module's wrapper."""
+    plain = re.sub(r"\.(modules_to_save|original_module)\.", ".", stored)
+    return plain != stored and plain in tensors
+
+
+def _incomplete(roles: dict[str, Tensor], config: Config) -> str | None:
+    if "a" not in roles or "b" not in roles:
+        return f"lora_{'B' if 'a' in roles else 'A'} is missing from the file"
+    if any(roles[role].ndim < 2 or not roles[role].numel() for role in "ab"):
+        return "its factors are flat or empty, as in a ZeRO-3 or FSDP save that was not gathered"
+    if not all(tensor.is_floating_point() for tensor in roles.values()):
+        return "its factors must be floating-point"
+    if config["use_dora"] and "magnitude" not in roles:
+        return "use_dora is set, but it has no lora_magnitude_vector"
+    if config["lora_bias"] and "bias" not in roles:
+        return "lora_bias is set, but it has no lora_B.bias"
+    return None
