@@ -4,6 +4,7 @@ The one exception is the layout of `nn.Module` itself (`_modules`, `_parameters`
 which `_apply` reads directly and the same tests pin.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,8 +13,6 @@ from typing import Any, TypeVar
 import torch
 import torch._dynamo
 from torch import Tensor, nn
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as RunningNorm
@@ -30,6 +29,8 @@ WRAPPED = (COMPILED, FSDP1, "_checkpoint_wrapped_module")
 COMPILED_CALL = "_compiled_call_impl"
 # What a compiled function calls when Dynamo meets it inside another.
 COMPILED_ORIGINALS = ("_torchdynamo_orig_callable", "_torchdynamo_inline", "__wrapped__")
+_frames: Any = torch._C._dynamo.eval_frame
+_RESHARD_HOOK = "_post_backward_hook_state"
 _HOOK_TABLES = tuple(name for name in vars(nn.Module()) if "ward_" in name)
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -46,7 +47,9 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def call_with_hooks(stand_in: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_with_hooks(
+    stand_in: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Call `stand_in` with the hooks of `module` around it."""
     for name in _HOOK_TABLES:  # set outright: Dynamo takes a new module's tables to be empty
         object.__setattr__(stand_in, name, getattr(module, name))
@@ -55,11 +58,12 @@ def call_with_hooks(stand_in: Any, module: nn.Module, args: tuple[Any, ...], kwa
 
 
 def never_a_graph(*, callees: bool) -> Callable[[F], F]:
-    """Dynamo may inline the function, but starts no graph in it; nor, if so told, in its callees."""
+    """Dynamo may inline the function, but starts no graph in it or, if told, its callees."""
 
     def mark(fn: F) -> F:
-        below = FrameAction.SKIP if callees else FrameAction.DEFAULT
-        set_code_exec_strategy(fn.__code__, FrameExecStrategy(FrameAction.SKIP, below))
+        action = _frames._FrameAction
+        below = action.SKIP if callees else action.DEFAULT
+        _frames.set_code_exec_strategy(fn.__code__, _frames._FrameExecStrategy(action.SKIP, below))
         return fn
 
     return mark
@@ -80,6 +84,10 @@ def is_transformed() -> bool:
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
+def is_torchao(weight: object) -> bool:
+    return hasattr(weight, "_get_to_kwargs")  # of TorchAOBaseTensor; Dynamo can trace hasattr
+
+
 def same_class_parameter(parameter: nn.Parameter, requires_grad: bool) -> nn.Parameter:
     """A new object of a `Parameter` subclass, on the same storage."""
     return Tensor._make_subclass(type(parameter), parameter.data, requires_grad)
@@ -94,6 +102,90 @@ def in_dead_checkpoint() -> bool:
             inputs = frame.f_locals["args"]  # the outermost checkpoint decides
         frame = frame.f_back
     return inputs is not None and not any(getattr(x, "requires_grad", False) for x in inputs)
+
+
+@never_a_graph(callees=True)
+def fsdp_marks(model: nn.Module) -> list[tuple[Any, bool, bool]]:
+    """What each FSDP unit has noted for backward so far. Pass it to `keep_fsdp_marks` later."""
+    dist = torch.distributed
+    if not (torch.is_grad_enabled() and dist.is_available() and dist.is_initialized()):
+        return []
+    handles: list[Any] = [m._handle for m in model.modules() if FSDP1 in m._modules and m._handle]
+    return [
+        (h, h._needs_pre_backward_unshard, hasattr(h.flat_param, _RESHARD_HOOK)) for h in handles
+    ]
+
+
+@never_a_graph(callees=True)
+def keep_fsdp_marks(marks: list[tuple[Any, bool, bool]]) -> None:
+    """Undo what a call that needs no gradient from a frozen FSDP unit did to the unit.
+
+    FSDP takes a step's last call to decide whether to gather in backward, and its first to decide
+    when to free. So off after on would read freed memory, and off before on would free nothing.
+    """
+    for handle, needed, hooked in marks:
+        if not handle._needs_pre_backward_unshard and not handle.flat_param.requires_grad:
+            handle._needs_pre_backward_unshard = needed
+            if not hooked and hasattr(handle.flat_param, _RESHARD_HOOK):
+                delattr(handle.flat_param, _RESHARD_HOOK)
+
+
+def sharding_options(unit: Any) -> dict[str, Any]:
+    """The arguments that `fully_shard` was given for an FSDP2 unit."""
+    state = unit._get_fsdp_state()
+    group, options = state._fsdp_param_group, {"mp_policy": state._mp_policy}
+    if group is not None:
+        options |= {"mesh": group.mesh_info.mesh, "offload_policy": group.offload_policy}
+        if not state._auto_reshard_after_forward:
+            options["reshard_after_forward"] = group.post_forward_mesh_info is not None
+    return options
+
+
+def forget_sharding(copy: Any) -> None:
+    """Remove FSDP2's class, hooks and marks from a copy of one module of a sharded model."""
+    state = vars(copy)
+    for name in [name for name in state if "fsdp" in name or name.startswith("__composable_api")]:
+        del state[name]
+    for name, table in state.items():
+        if name.endswith("_hooks") and isinstance(table, dict):
+            for key in [key for key, hook in table.items() if _is_fsdp_hook(hook)]:
+                del table[key]
+    classes = [cls.__name__ for cls in type(copy).__mro__]
+    if "FSDPModule" in classes:
+        copy.__class__ = type(copy).__mro__[classes.index("FSDPModule") + 1]
+
+
+def _is_fsdp_hook(hook: Any) -> bool:
+    return "distributed.fsdp" in str(getattr(getattr(hook, "hook", hook), "__module__", ""))
+
+
+@contextmanager
+def scratch_compiles(fn: Any, backend: Any) -> Iterator[Any]:
+    """Compile `fn` for one block, leaving Dynamo's caches and counters as they were.
+
+    After a graph break Dynamo also compiles inner frames, whose code the caller's own compiles
+    share. Those that had no graphs before are emptied again. Those that had keep them, and from
+    torch 2.13 the ones added here do not count towards their recompile limit.
+    """
+    dynamo = torch._dynamo
+    seen = dynamo.convert_frame.input_codes.seen
+    before = {
+        id(code)
+        for ref in seen
+        if (code := ref()) and dynamo.eval_frame._debug_get_cache_entry_list(code)
+    }
+    counters = {name: counter.copy() for name, counter in dynamo.utils.counters.items()}
+    isolated = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    options: dict[str, Any] = {"isolate_recompiles": True} if isolated else {}
+    try:
+        with dynamo.config.patch(automatic_dynamic_shapes=False):
+            yield torch.compile(fn, backend=backend, **options)
+    finally:
+        for code in [ref() for ref in seen if id(ref()) not in before]:
+            if code is not None:
+                _frames.reset_code(code)
+        dynamo.utils.counters.clear()
+        dynamo.utils.counters.update(counters)
 
 
 def graphs_compiled() -> int:

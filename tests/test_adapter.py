@@ -43,7 +43,11 @@ def test_every_way_of_naming_targets():
 
 def test_rank_and_alpha_per_layer():
     adapter = lx.init(chain(3), rank={"0": 4, "*": 9}, alpha={"1": 3, "*": 8}, rslora=True)
-    assert [(f.a.shape[0], f.scale.item()) for f in adapter.values()] == [(4, 4), (9, 1), (9, pytest.approx(8 / 3))]
+    assert [(f.a.shape[0], f.scale.item()) for f in adapter.values()] == [
+        (4, 4),
+        (9, 1),
+        (9, pytest.approx(8 / 3)),
+    ]
     assert lx.init(chain(), rank=4)["0"].scale == 1
 
 
@@ -96,8 +100,13 @@ def test_layers_that_cannot_be_adapted(layer, message):
 
 def test_an_adapter_for_another_model_lists_every_problem():
     adapter = lx.init(build("llama", hidden_size=24, num_hidden_layers=3), "q_proj")
-    for use in (lambda m: lx.functional(m)(adapter, **batch("llama")), lambda m: lx.bind(m, adapter)):
-        with pytest.raises(lx.MismatchError, match=r"(?s)layers.0.*\(rank, 16\).*layers.2.*no such layer"):
+    for use in (
+        lambda m: lx.functional(m)(adapter, **batch("llama")),
+        lambda m: lx.bind(m, adapter),
+    ):
+        with pytest.raises(
+            lx.MismatchError, match=r"(?s)layers.0.*\(rank, 16\).*layers.2.*no such layer"
+        ):
             use(build("llama"))
 
 
@@ -119,7 +128,10 @@ def test_init_warns_once_and_never_freezes():
 def test_an_adapter_is_an_immutable_mapping():
     adapter = lx.init(nn.Sequential(nn.Linear(5, 3)).requires_grad_(False), rank=2)
     assert repr(adapter) == "Adapter(1 entries, rank 2, 16 parameters)"
-    assert [(n, t.shape) for n, t in adapter.named_parameters()] == [("0.a", (2, 5)), ("0.b", (3, 2))]
+    assert [(n, t.shape) for n, t in adapter.named_parameters()] == [
+        ("0.a", (2, 5)),
+        ("0.b", (3, 2)),
+    ]
     with pytest.raises(TypeError):
         adapter["1"] = adapter["0"]
     with pytest.raises(AttributeError):
@@ -132,7 +144,12 @@ def test_an_adapter_is_an_immutable_mapping():
 
 @pytest.mark.parametrize(
     "duplicate",
-    [lx.Adapter.clone, copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a)), lambda a: a.to(torch.float64)],
+    [
+        lx.Adapter.clone,
+        copy.deepcopy,
+        lambda a: pickle.loads(pickle.dumps(a)),
+        lambda a: a.to(torch.float64),
+    ],
 )
 def test_copies_are_independent_and_trainable(duplicate):
     original = P()
@@ -160,7 +177,10 @@ def test_attention_with_every_option(batch_first, extras, need_weights):
     layer = nn.MultiheadAttention(6, 2, 0, not extras, extras, extras, batch_first=batch_first)
     adapter = randomized(lx.init(layer.requires_grad_(False), dora=extras))
     q, k, v = [torch.randn(3, n, 6).transpose(0, 1 - batch_first) for n in (4, 5, 5)]
-    padding, mask = torch.arange(5) > torch.tensor([[2], [4], [3]]), torch.rand(6, 4, 5) < torch.arange(5) / 9
+    padding, mask = (
+        torch.arange(5) > torch.tensor([[2], [4], [3]]),
+        torch.rand(6, 4, 5) < torch.arange(5) / 9,
+    )
     calls = [
         ((q, k, v, padding), {"attn_mask": mask, "average_attn_weights": extras}),
         ((q, k, k), {"attn_mask": torch.randn(4, 5)}),
@@ -168,7 +188,9 @@ def test_attention_with_every_option(batch_first, extras, need_weights):
     ]
     for args, kwargs in calls:
         expected = dense_model(layer, adapter)(*args, need_weights=need_weights, **kwargs)
-        assert_near(lx.functional(layer)(adapter, *args, need_weights=need_weights, **kwargs), expected)
+        assert_near(
+            lx.functional(layer)(adapter, *args, need_weights=need_weights, **kwargs), expected
+        )
 
 
 def test_a_registered_layer_kind_obeys_the_laws():

@@ -23,7 +23,12 @@ BACKENDS = [None, "aot_eager"]
 @pytest.mark.parametrize("backend", [*BACKENDS, "inductor"])
 def test_every_choice_of_rows_is_one_graph(backend):
     forward, bank = compiled(lx.functional(chain()), backend), lx.stack({"p": P(), "q": Q()})
-    choices = [["p", "q", None], torch.tensor([1, 1, 0], dtype=torch.int32), [-1, 0, "q"], ["q"] * 3]
+    choices = [
+        ["p", "q", None],
+        torch.tensor([1, 1, 0], dtype=torch.int32),
+        [-1, 0, "q"],
+        ["q"] * 3,
+    ]
     with max_graphs(1):
         got = [values(forward(bank.select(ids), one(3))) for ids in choices]
     assert got == [[3, 7, 1], [7, 7, 3], [1, 3, 7], [7, 7, 7]]
@@ -33,7 +38,10 @@ def test_every_choice_of_rows_is_one_graph(backend):
 def test_one_id_strengths_and_switches(backend):
     forward, bank = compiled(lx.functional(chain()), backend), lx.stack([P(), Q()])
     assert values(forward(bank.select(torch.tensor(1)), one(2))) == [7, 7]
-    strengths, on = torch.tensor([0.5, 2.0, 1.0], requires_grad=True), torch.tensor([True, True, False])
+    strengths, on = (
+        torch.tensor([0.5, 2.0, 1.0], requires_grad=True),
+        torch.tensor([True, True, False]),
+    )
     y = forward(lx.scale(bank.select([0, 1, 1]), strengths), one(3), enabled=on)
     assert (values(y), values(*torch.autograd.grad(y.sum(), strengths))) == ([2, 13, 1], [2, 6, 0])
     assert values(forward(lx.scale(P(), strengths), one(3))) == [2, 5, 3]
@@ -64,7 +72,14 @@ def mixed(model, head):
 
 @pytest.mark.parametrize(
     ("family", "head"),
-    [("llama", "norm"), ("gpt2", "ln_f"), ("opt", "final_layer_norm"), ("t5", None), ("bert", "classifier"), ("vit", "classifier")],
+    [
+        ("llama", "norm"),
+        ("gpt2", "ln_f"),
+        ("opt", "final_layer_norm"),
+        ("t5", None),
+        ("bert", "classifier"),
+        ("vit", "classifier"),
+    ],
 )
 def test_mixed_adapters_on_real_models_with_as_many_tokens_as_rows(family, head):
     model, inputs = build(family), batch(family, rows=6, tokens=6)
@@ -88,10 +103,16 @@ def test_a_nan_stays_in_its_rows(backend):
     y = compiled(lx.functional(model), backend)(lx.stack(adapters).select([0, 1, None]), x)
     y.sum().backward()
     assert y[0].isnan()
-    assert (values(y[1:]), values(x.grad[1:]), grads(adapters[1])) == ([49, 1], [49, 1], [21, 14] * 2)
+    assert (values(y[1:]), values(x.grad[1:]), grads(adapters[1])) == (
+        [49, 1],
+        [49, 1],
+        [21, 14] * 2,
+    )
 
 
-@pytest.mark.parametrize("ids", [[2], [-2], ["r"], torch.tensor([0, 2]), torch.tensor([0.0]), [], [True]])
+@pytest.mark.parametrize(
+    "ids", [[2], [-2], ["r"], torch.tensor([0, 2]), torch.tensor([0.0]), [], [True]]
+)
 def test_bad_ids_are_refused(ids):
     with pytest.raises(lx.RowError):
         lx.stack({"p": P(), "q": Q()}).select(ids)
@@ -100,7 +121,9 @@ def test_bad_ids_are_refused(ids):
 def test_a_bad_id_inside_an_inductor_graph_raises_and_the_process_lives():
     script = Path(__file__).parent / "programs" / "bad_ids.py"
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=400)
-    assert (result.returncode, result.stdout.split()) == (0, ["raised"] * 12 + ["right"]), result.stderr
+    assert (result.returncode, result.stdout.split()) == (0, ["raised"] * 12 + ["right"]), (
+        result.stderr
+    )
 
 
 def test_rows_are_never_guessed():
@@ -126,7 +149,9 @@ def test_torchs_time_first_transformer_needs_no_declaration():
     model = nn.TransformerEncoderLayer(8, 2, 12).eval().requires_grad_(False)
     adapters, x = [randomized(lx.init(model), seed) for seed in range(3)], torch.randn(3, 3, 8)
     got = lx.functional(model)(lx.stack(adapters).select([0, 1, 2]), x)
-    assert_near(list(got.unbind(1)), [dense_model(model, a)(x)[:, i] for i, a in enumerate(adapters)])
+    assert_near(
+        list(got.unbind(1)), [dense_model(model, a)(x)[:, i] for i, a in enumerate(adapters)]
+    )
 
 
 def test_experts_take_one_adapter_for_the_batch():
@@ -147,7 +172,12 @@ def test_rows_keep_their_adapters_through_generate(family, options):
     bound = lx.bind(model, lx.stack(adapters).select([1, None, 0]))
     got = bound.generate(ids, **plain | (static_cache() if options == "static" else {}))
     alone = [dense_model(model, adapters[1]), model, dense_model(model, adapters[0])]
-    assert got.tolist() == torch.cat([m.generate(row[None], **plain) for m, row in zip(alone, ids, strict=True)]).tolist()
+    assert (
+        got.tolist()
+        == torch.cat(
+            [m.generate(row[None], **plain) for m, row in zip(alone, ids, strict=True)]
+        ).tolist()
+    )
 
 
 def test_two_beams_each():
@@ -163,7 +193,9 @@ def test_two_beams_each():
 def test_training_leaves_an_absent_adapter_alone(stack_all):
     forward, adapters = lx.functional(chain()), [P(), Q(), P()]
     optimizer = torch.optim.AdamW([t for a in adapters for t in a.parameters()], weight_decay=0.5)
-    forward(lx.stack(adapters if stack_all else adapters[:2]).select([0, 1]), one(2)).sum().backward()
+    forward(
+        lx.stack(adapters if stack_all else adapters[:2]).select([0, 1]), one(2)
+    ).sum().backward()
     assert (grads(adapters[0]), grads(adapters[1])) == ([2, 1], [3, 2])
     optimizer.step()
     assert [t.item() for t in adapters[2].parameters()] == [1, 2]
@@ -196,7 +228,11 @@ def test_a_refill_leaves_nothing_of_the_old_adapter():
     large = randomized(lx.init(model, rank=6, **parts))
     small = randomized(lx.init(model, "query", rank=2, alpha=7, dropout=0.1))
     assert_near(forward(bank.select([1]), **inputs), model(**inputs))
-    for name, adapter in (("large", large), ("nan", large.map(lambda t: t * torch.nan)), ("small", small)):
+    for name, adapter in (
+        ("large", large),
+        ("nan", large.map(lambda t: t * torch.nan)),
+        ("small", small),
+    ):
         bank.set_(1, adapter, name)
         if name != "nan":
             assert_near(forward(bank.select([name]), **inputs), forward(adapter, **inputs))
@@ -260,7 +296,10 @@ def live_bytes():
 
 def test_a_thousand_adapters_pass_through_one_graph_with_flat_memory():
     model, x = nn.Sequential(nn.Linear(13, 11)).requires_grad_(False), torch.randn(32, 13)
-    bank, forward = lx.Bank.empty(model, slots=32, rank=8), compiled(lx.functional(model), "inductor")
+    bank, forward = (
+        lx.Bank.empty(model, slots=32, rank=8),
+        compiled(lx.functional(model), "inductor"),
+    )
     memory = []
     with max_graphs(1):
         for i in range(1000):

@@ -30,7 +30,9 @@ def test_every_layer_of_every_family(family):
 def test_transformers_checkpointing(reentrant):
     model, inputs = build("llama").train(), batch("llama")
     adapter = randomized(lx.init(model))
-    expected = torch.autograd.grad(lx.functional(model)(adapter, **inputs).logits.std(), list(adapter.parameters()))
+    expected = torch.autograd.grad(
+        lx.functional(model)(adapter, **inputs).logits.std(), list(adapter.parameters())
+    )
     bound = lx.bind(model, adapter)
     for module in (bound, model):
         module.activation_checkpointing_enable({"use_reentrant": reentrant})
@@ -46,9 +48,15 @@ def test_transformers_checkpointing(reentrant):
 def test_generate_matches_the_dense_model(family, beams):
     model, ids = build(family), batch(family)["input_ids"]
     adapter, options = randomized(lx.init(model)), {"max_new_tokens": 8, "num_beams": beams}
-    bound, expected = lx.bind(model, adapter), dense_model(model, adapter.detach()).generate(ids, **options)
+    bound, expected = (
+        lx.bind(model, adapter),
+        dense_model(model, adapter.detach()).generate(ids, **options),
+    )
     assert bound.generate(ids, **options).tolist() == expected.tolist()
-    assert bound.generate(ids, enabled=False, **options).tolist() == model.generate(ids, **options).tolist()
+    assert (
+        bound.generate(ids, enabled=False, **options).tolist()
+        == model.generate(ids, **options).tolist()
+    )
     assert model.generate(ids, **options).tolist() != expected.tolist()
 
 
@@ -64,9 +72,13 @@ def test_generate_after_the_base_compiled_its_decode_step():
     expected = [dense_model(model, a).generate(ids, max_new_tokens=5).tolist() for a in adapters]
     base = model.generate(ids, **static_cache()).tolist()
     with max_graphs(1) as graphs:
-        assert [lx.bind(model, a).generate(ids, **static_cache()).tolist() for a in adapters] == expected
+        assert [
+            lx.bind(model, a).generate(ids, **static_cache()).tolist() for a in adapters
+        ] == expected
     assert graphs.count == 1
-    assert lx.bind(model, adapters[0]).generate(ids, enabled=False, **static_cache()).tolist() == base
+    assert (
+        lx.bind(model, adapters[0]).generate(ids, enabled=False, **static_cache()).tolist() == base
+    )
     assert model.generate(ids, **static_cache()).tolist() == base != expected[0]
 
 
@@ -75,14 +87,19 @@ def test_binding_again_compiles_nothing():
     with max_graphs(1):
         for seed in range(3):
             adapter = randomized(lx.init(model), seed)
-            assert_near(compiled(lx.bind(model, adapter))(**inputs), dense_model(model, adapter)(**inputs))
+            assert_near(
+                compiled(lx.bind(model, adapter))(**inputs), dense_model(model, adapter)(**inputs)
+            )
 
 
 def test_a_bound_model_shares_only_storage():
     model = nn.Sequential(unit(), nn.BatchNorm1d(1)).eval()
     bound = lx.bind(model, P())
     assert bound[0].weight.data_ptr() == model[0].weight.data_ptr()
-    assert [n for n, p in bound.named_parameters() if p.requires_grad] == ["0.lora_fx.a", "0.lora_fx.b"]
+    assert [n for n, p in bound.named_parameters() if p.requires_grad] == [
+        "0.lora_fx.a",
+        "0.lora_fx.b",
+    ]
     bound[0].register_forward_hook(lambda *_: None)
     bound.train()(torch.randn(4, 1))
     bound.double()
@@ -105,7 +122,9 @@ def test_the_bound_adapter_is_the_trained_one():
 def test_submodules_and_other_methods_take_the_adapter():
     model, inputs = build("t5"), batch("t5")
     adapter, ids = randomized(lx.init(model)), inputs["input_ids"]
-    assert_near(lx.bind(model, adapter).get_encoder()(ids), dense_model(model, adapter).get_encoder()(ids))
+    assert_near(
+        lx.bind(model, adapter).get_encoder()(ids), dense_model(model, adapter).get_encoder()(ids)
+    )
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

@@ -32,7 +32,10 @@ def test_strengths_share_a_graph():
 def test_a_tensor_switch_is_one_graph_and_selects():
     forward, p = compiled(lx.functional(chain())), P()
     with max_graphs(1):
-        assert [forward(p, one(), enabled=torch.tensor(on)).item() for on in (True, False)] == [3, 1]
+        assert [forward(p, one(), enabled=torch.tensor(on)).item() for on in (True, False)] == [
+            3,
+            1,
+        ]
     y = forward(p, torch.tensor([[1.0], [torch.inf]]), enabled=torch.tensor([True, False]))
     assert y.flatten().tolist() == [3, torch.inf]
     y.sum().backward()
@@ -63,7 +66,10 @@ def test_inductor_forward_and_backward_on_a_real_model():
 
 def test_new_sizes_recompile_no_more_than_the_base():
     model = build("llama", num_hidden_layers=1)
-    adapter, sizes = randomized(lx.init(model)), [(2, 5), (3, 5), (3, 7), (40, 90), (1, 1), (1, 6), (4, 1)]
+    adapter, sizes = (
+        randomized(lx.init(model)),
+        [(2, 5), (3, 5), (3, 7), (40, 90), (1, 1), (1, 6), (4, 1)],
+    )
     base, forward = compiled(model, "eager"), compiled(lx.functional(model), "eager")
     with max_graphs(8) as floor:
         for size in sizes:
@@ -120,7 +126,9 @@ def test_blocks_share_their_graphs(bind):
     assert len(lx.compile_blocks(model, backend="aot_eager", fullgraph=True)) == 4
     with max_graphs(2) as graphs, torch.no_grad():
         for adapter, dense in zip(adapters, expected, strict=True):
-            call, lead = (lx.bind(model, adapter), ()) if bind else (lx.functional(model), (adapter,))
+            call, lead = (
+                (lx.bind(model, adapter), ()) if bind else (lx.functional(model), (adapter,))
+            )
             assert_near(call(*lead, **inputs), dense)
             assert_near(call(*lead, **inputs, enabled=False), base)
     assert graphs.count == 2

@@ -19,15 +19,21 @@ class Products(TorchDispatchMode):
         self.rank, self.dtypes = rank, []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if "mm" in func.__name__ and any(self.rank in t.shape for t in args[:3] if torch.is_tensor(t)):
+        if "mm" in func.__name__ and any(
+            self.rank in t.shape for t in args[:3] if torch.is_tensor(t)
+        ):
             self.dtypes.append(args[-1].dtype)
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("asked", "used"), [(torch.float32, torch.float32), (None, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("asked", "used"), [(torch.float32, torch.float32), (None, torch.bfloat16)]
+)
 def test_distilgpt2_under_autocast(asked, used):
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    adapter = randomized(lx.init(model.requires_grad_(False), "c_attn", rank=7, compute_dtype=asked), size=0.01)
+    adapter = randomized(
+        lx.init(model.requires_grad_(False), "c_attn", rank=7, compute_dtype=asked), size=0.01
+    )
     with torch.autocast("cpu", torch.bfloat16), Products(7) as products:
         logits = lx.functional(model)(adapter, torch.tensor([[5, 6, 9]])).logits
         logits.float().sum().backward()
@@ -42,7 +48,9 @@ def test_fp32_gradients_have_fp32_precision_inside_autocast(kind, backend):
     layer = nn.Linear(11, 5) if kind == "linear" else nn.Conv1d(3, 5, 2)
     x = torch.randn(2, 3, 11)
     adapter = randomized(lx.init(layer.requires_grad_(False), "", compute_dtype=torch.float32))
-    expected = torch.autograd.grad(lx.functional(layer)(adapter, x).sum(), list(adapter.parameters()))
+    expected = torch.autograd.grad(
+        lx.functional(layer)(adapter, x).sum(), list(adapter.parameters())
+    )
     with torch.autocast("cpu", torch.bfloat16):
         y = compiled(lx.functional(layer), backend)(adapter, x)
         got = torch.autograd.grad(y.sum(), list(adapter.parameters()))

@@ -4,29 +4,57 @@ import torch
 import transformers as T
 
 TEXT = {"vocab_size": 61, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-STACK = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
+STACK = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 DECODER = TEXT | STACK | {"num_key_value_heads": 2, "initializer_range": 0.2}
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
 FAMILIES = {
     "llama": (T.LlamaForCausalLM, DECODER | {"tie_word_embeddings": True}),
     "qwen2": (T.Qwen2ForCausalLM, DECODER),
     "gemma": (T.Gemma2ForCausalLM, DECODER | {"head_dim": 6}),
-    "gpt2": (T.GPT2LMHeadModel, TEXT | {"n_embd": 16, "n_layer": 2, "n_head": 4, "initializer_range": 0.2}),
-    "opt": (T.OPTForCausalLM, TEXT | STACK | {"ffn_dim": 24, "word_embed_proj_dim": 16, "init_std": 0.2}),
+    "gpt2": (
+        T.GPT2LMHeadModel,
+        TEXT | {"n_embd": 16, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},
+    ),
+    "opt": (
+        T.OPTForCausalLM,
+        TEXT | STACK | {"ffn_dim": 24, "word_embed_proj_dim": 16, "init_std": 0.2},
+    ),
     "mixtral": (T.MixtralForCausalLM, DECODER | EXPERTS),
     "gpt_oss": (T.GptOssForCausalLM, DECODER | EXPERTS | {"head_dim": 6}),
     "t5": (
         T.T5ForConditionalGeneration,
-        TEXT | {"d_model": 16, "d_ff": 24, "d_kv": 4, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
+        TEXT
+        | {
+            "d_model": 16,
+            "d_ff": 24,
+            "d_kv": 4,
+            "num_layers": 2,
+            "num_heads": 4,
+            "decoder_start_token_id": 0,
+        },
     ),
-    "bert": (T.BertForSequenceClassification, TEXT | STACK | {"num_labels": 3, "initializer_range": 0.2}),
+    "bert": (
+        T.BertForSequenceClassification,
+        TEXT | STACK | {"num_labels": 3, "initializer_range": 0.2},
+    ),
     "bert_mlm": (T.BertForMaskedLM, TEXT | STACK | {"initializer_range": 0.2}),
     "distilbert": (
         T.DistilBertForSequenceClassification,
         TEXT | {"dim": 16, "hidden_dim": 24, "n_layers": 2, "n_heads": 4, "initializer_range": 0.2},
     ),
-    "vit": (T.ViTForImageClassification, STACK | {"image_size": 8, "patch_size": 4, "initializer_range": 0.2}),
-    "resnet": (T.ResNetForImageClassification, {"embedding_size": 4, "hidden_sizes": [8, 12], "depths": [1, 1]}),
+    "vit": (
+        T.ViTForImageClassification,
+        STACK | {"image_size": 8, "patch_size": 4, "initializer_range": 0.2},
+    ),
+    "resnet": (
+        T.ResNetForImageClassification,
+        {"embedding_size": 4, "hidden_sizes": [8, 12], "depths": [1, 1]},
+    ),
 }
 
 

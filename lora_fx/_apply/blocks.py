@@ -33,6 +33,11 @@ def _repeated(modules: dict[str, Any]) -> list[str]:
     for path, children in members.items():
         is_list = isinstance(modules[path], (nn.ModuleList, nn.Sequential))
         alike = len({type(modules[child]).__name__ for child in children}) == 1
-        if is_list and alike and children[0] in members and not any(is_under(path, f) for f in found):
+        if (
+            is_list
+            and alike
+            and children[0] in members
+            and not any(is_under(path, f) for f in found)
+        ):
             found += children
     return found

@@ -1,6 +1,7 @@
 """`Bound`: a model that carries its adapter, for code that wants an `nn.Module`."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from .._errors import UnsupportedError
 from .._layers.route import Route
 from .._torch import never_a_graph
 from .._value.adapter import Adapter, assemble
-from .._value.entries import Entry, Tied, map_tensors, pack
+from .._value.entries import Entry, Tied, pack, unpack
 from .._value.origin import Origin
 from .._value.selection import Selection
 from .functional import Value, choice
@@ -18,7 +19,7 @@ from .layer import INNER
 from .plan import Plan
 from .routing import is_off, make_route
 from .shadow import Shadow
-from .tree import SLOTS, is_a, locate, unwrap
+from .tree import SLOTS, is_a, join, locate
 from .view import Graft
 
 
@@ -87,13 +88,17 @@ class Bound(Entrance):
     @property
     def adapter(self) -> Any:
         """The current value of the adapter or selection, on the module's own storage."""
-        binding = self._lora_fx_binding
-        if not self._lora_fx_below:
-            return None
         for module in self.modules():
             if is_a(module, "torch", "FSDPModule"):
                 module.reshard()  # type: ignore[operator]  # a forward leaves the root gathered
-        parts = {path: _parts(locate(self, path)._modules[SLOTS]) for path in self._lora_fx_below}
+        return self._lora_fx_adapter_from({})
+
+    def _lora_fx_adapter_from(self, state: Mapping[str, Tensor]) -> Any:
+        """The adapter, with the tensors of a state dict in place of the module's own."""
+        binding = self._lora_fx_binding
+        if not self._lora_fx_below:
+            return None
+        parts = {path: _parts(self, join(path, SLOTS), state) for path in self._lora_fx_below}
         entries = {key: parts[path][name] for key, (path, name) in binding.keys.items()}
         layout, tensors = pack({**entries, **binding.tied})
         if binding.slots is None:
@@ -109,17 +114,15 @@ class Bound(Entrance):
         return graft.run(lambda view, args, kwargs: generate(view, *args, **kwargs), args, kwargs)
 
 
-def _parts(slots: Any) -> dict[str, Entry]:
+def _parts(bound: Bound, path: str, state: Mapping[str, Tensor]) -> dict[str, Entry]:
     """Plain views of the Parameters, so that they share graphs with other adapters."""
-    inner = unwrap(slots)
-    shapes = tuple(getattr(getattr(inner, name, None), "shape", None) for name in inner.fields)
-    if shapes != inner.shapes:
+    slots = locate(bound, path)
+    tensors: Any = [
+        state.get(join(path, name), getattr(slots, name, None)) for name in slots.fields
+    ]
+    if tuple(getattr(tensor, "shape", None) for tensor in tensors) != slots.shapes:
         raise UnsupportedError(
             "FullyShardedDataParallel has flattened the adapter: read it inside "
             "FSDP.summon_full_params(wrapped), or pass the wrapped model to lx.save"
         )
-    return {name: map_tensors(_plain, entry) for name, entry in inner.parts().items()}
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    return tensor.view_as(tensor) if type(tensor) is nn.Parameter else tensor
+    return unpack(slots.layout, [t.view_as(t) if type(t) is nn.Parameter else t for t in tensors])

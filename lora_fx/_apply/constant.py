@@ -20,7 +20,7 @@ def constant(fn: F) -> F:
     call.__name__ = fn.__name__
     call.__doc__ = fn.__doc__
     vars(call)["cache_clear"] = cached.cache_clear
-    return cast(F, torch.compiler.assume_constant_result(call))  # type: ignore[no-untyped-call]
+    return cast(F, torch.compiler.assume_constant_result(call))
 
 
 def with_own_code(fn: Any, name: str) -> Any:

@@ -76,7 +76,7 @@ class Rebinder:
                 return value
             end = 1 + len(value.args)
             keywords = dict(zip(value.keywords, parts[end:], strict=True))
-            return self._with_attributes(partial(*parts[:end], **keywords), value)
+            return self._with_attributes(partial(parts[0], *parts[1:end], **keywords), value)
         if isinstance(value, FunctionType):
             return self._function(value)
         items = value.values() if isinstance(value, dict) else value

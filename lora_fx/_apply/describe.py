@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._layers.quantized import is_quantized
 from .._layers.rules import rule_of
 from .._value.entries import Entry, Replacement, untied
 from .._value.gather import whole
 from .._value.origin import Origin, Site
 from .tree import is_a, join, owner, unwrap, walk
 
+HEADS = ("pre_classifier", "classifier", "score", "qa_outputs")
 _TASKS = {
     "ForCausalLM": "CAUSAL_LM",
     "LMHeadModel": "CAUSAL_LM",
@@ -39,7 +41,10 @@ def describe(model: nn.Module, entries: Mapping[str, Entry], full: Iterable[str]
     root = unwrap(model)
     known = is_a(root, "transformers", "PreTrainedModel")
     base = (root.name_or_path or None) if known else None
-    return Origin(base, _task(root) if known else None, sites, tuple(full), tuple(lookalikes))
+    heads = tuple(name for name in HEADS if name in root._modules)
+    return Origin(
+        base, _task(root) if known else None, sites, tuple(full), tuple(lookalikes), heads
+    )
 
 
 def _suffixes(path: str) -> list[str]:
@@ -67,14 +72,15 @@ def values_of(module: Any, name: str) -> Tensor | None:
     """All of a tensor's values, though it be sharded or offloaded. None if it has none yet."""
     tensor = getattr(module, name)
     if not tensor.is_meta:
-        return tensor if hasattr(tensor, "quant_state") or hasattr(tensor, "SCB") else whole(tensor.detach())
+        return tensor if is_quantized(tensor) else whole(tensor.detach())
     offloaded = getattr(getattr(module, "_hf_hook", None), "weights_map", None)
     return None if offloaded is None else offloaded[name].to(placement(module)[0])
 
 
 def tied_to(modules: dict[str, Any], path: str, name: str) -> list[str]:
     """The tensor paths, on other modules, of the parameter `name` of the module at `path`."""
-    module, found = modules[path], {}
+    module = modules[path]
+    found: dict[tuple[int, str], str] = {}
     parameter = module._parameters.get(name)
     for other_path, other in modules.items():
         for other_name, candidate in other._parameters.items():

@@ -44,7 +44,8 @@ def _factors_misfit(
         return None
     rank = "rank" if groups == 1 else f"rank / {groups}"
     lead = "".join(f"{size}, " for size in experts)
-    return f"expected a ({lead}rank, {width}) and b ({lead}{out}, {rank}), got {tuple(a)} and {tuple(b)}"
+    expected = f"a ({lead}rank, {width}) and b ({lead}{out}, {rank})"
+    return f"expected {expected}, got {tuple(a)} and {tuple(b)}"
 
 
 def _tensor_misfit(module: Any, name: str, entry: Entry, slots: int) -> str | None:

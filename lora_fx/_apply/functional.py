@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from .._errors import OptionError, UnsupportedError
-from .._torch import never_a_graph
+from .._torch import fsdp_marks, keep_fsdp_marks, never_a_graph
 from .._value.adapter import Adapter
 from .._value.entries import unpack, untied
 from .._value.gather import gather, is_distributed
@@ -18,7 +18,7 @@ from .constant import constant, with_own_code
 from .layouts import RowAxis
 from .plan import Plan
 from .routing import is_off, make_route
-from .tree import is_sharded
+from .tree import is_sharded, locate
 from .view import Graft
 
 Value = Adapter | Selection | None
@@ -37,8 +37,8 @@ class Functional(nn.Module):
     ) -> Any:
         require_value(adapter)
         if is_off(enabled) or adapter is None:
-            return self.model(*args, **kwargs)
-        if isinstance(adapter, Adapter) and is_distributed(adapter.tensors[0]):
+            return _base_call(self.model, args, kwargs)
+        if isinstance(adapter, Adapter):
             adapter = gather(adapter)
         tensors = dict(zip(_slot_names(len(adapter.tensors)), adapter.tensors, strict=True))
         call = _Call(self, adapter, enabled)
@@ -75,6 +75,8 @@ class _Call(nn.Module):
             training = any(t.requires_grad for t in tensors)
             if training and not owner.synced and dist.is_available() and dist.is_initialized():
                 _require_distributed(owner.model, adapter)
+        if isinstance(adapter, Selection) and adapter.ids is None:
+            _require_no_batch_statistics(owner.model, owner.plan)
         route = make_route(*choice(adapter), state["enabled"], training, (args, kwargs))
         entries = untied(unpack(adapter.layout, tensors))
         return Graft(owner.model, owner.plan, tuple(entries), entries, route)
@@ -83,6 +85,18 @@ class _Call(nn.Module):
 @never_a_graph(callees=False)
 def _call(model: nn.Module, args: Any, kwargs: Any) -> Any:
     return model(*args, **kwargs)
+
+
+@never_a_graph(callees=False)
+def _base_call(model: nn.Module, args: Any, kwargs: Any) -> Any:
+    marks = []
+    try:  # as in `Graft.run`, a graph break sends all of this to eager
+        if not torch.compiler.is_compiling():
+            marks = fsdp_marks(model)
+        return model(*args, **kwargs)
+    finally:
+        if marks:
+            keep_fsdp_marks(marks)
 
 
 @constant
@@ -102,6 +116,16 @@ def choice(adapter: Adapter | Selection) -> tuple[Tensor | None, Tensor | None, 
     if isinstance(adapter, Selection):
         return adapter.tensors[0], adapter.ids, adapter.strength
     return None, None, None
+
+
+def _require_no_batch_statistics(model: nn.Module, plan: Plan) -> None:
+    for path in plan.batch_norms:
+        norm = locate(model, path)
+        if norm.training or not norm.track_running_stats:
+            raise UnsupportedError(
+                f"{path!r} normalises over the batch, so rows affect each other and have no "
+                "gradients of their own: put it in eval mode, or use a group or layer norm"
+            )
 
 
 def _require_distributed(model: nn.Module, adapter: Adapter | Selection) -> None:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from .._errors import LoraWarning, OptionError, TargetError, UnsupportedError
 from .._layers.lowrank import row_norms, stored_transposed
-from .._layers.rules import FLOATS, rule_of
+from .._layers.quantized import is_quantized
+from .._layers.rules import rule_of
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Factors, Tied, Tokens
 from .._value.validate import dropout_rate, float_dtype, is_number, positive_int
@@ -61,7 +62,9 @@ def init(
     modules = dict(walk(model))
     whole = matching(modules, full, "full")
     layers = layer_targets(modules, targets, exclude, whole)
-    named = {join(p, n): t for p, m in modules.items() for n, t in m.named_parameters(recurse=False)}
+    named = {
+        join(p, n): t for p, m in modules.items() for n, t in m.named_parameters(recurse=False)
+    }
     keys = [*layers, *matching(named, parameters, "parameters")]
     ranks, alphas = _per_key(keys, "rank", rank, 8), _per_key(keys, "alpha", alpha, None)
 
@@ -122,7 +125,9 @@ def _factors(
         b.normal_(generator=generator)
     else:
         a.uniform_(-(width**-0.5), width**-0.5, generator=generator)
-    return Factors(a.to(device).requires_grad_(), b.to(device).requires_grad_(), a.new_ones(()).to(device))
+    return Factors(
+        a.to(device).requires_grad_(), b.to(device).requires_grad_(), a.new_ones(()).to(device)
+    )
 
 
 def _with_options(
@@ -149,29 +154,29 @@ def _replacements(
     modules: dict[str, Any], whole: list[str], bias: str, layers: list[str], taken: dict[str, Entry]
 ) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
-    first: dict[int, str] = {}
+    first: dict[tuple[int, str | None], str] = {}
     seen: set[tuple[int, str]] = set()
     for path, module in modules.items():
-        is_whole = any(is_under(path, root) for root in whole)
+        root = next((root for root in whole if is_under(path, root)), None)
         has_bias = bias == "all" or (bias == "lora_only" and path in layers)
         for name, tensor in own_state(module).items():
             key, trained = join(path, name), isinstance(tensor, nn.Parameter)
-            wanted = is_whole or (has_bias and name == "bias" and trained)
+            wanted = root is not None or (has_bias and name == "bias" and trained)
             if not wanted or (id(module), name) in seen:
                 continue
             seen.add((id(module), name))
             if key in taken:
                 raise TargetError(f"{key!r} is in both parameters= and full=; choose one")
-            if trained and (tensor.dtype not in FLOATS or hasattr(tensor, "tensor_data_names")):
+            if is_quantized(tensor):
                 raise TargetError(f"{key!r} is quantized, so it cannot be trained whole")
-            if first.setdefault(id(tensor), key) != key:
-                entries[key] = Tied(first[id(tensor)])
+            if first.setdefault((id(tensor), root), key) != key:
+                entries[key] = Tied(first[id(tensor), root])
             else:
                 entries[key] = replacement(module, name, _values(key, module, name), trained)
     return entries
 
 
-def input_embedding(model: Any, modules: dict[str, Any]) -> str:
+def _input_embedding(model: Any, modules: dict[str, Any]) -> str:
     """The path of the embedding that a bare list of token ids refers to."""
     paths = {id(m): p for p, m in reversed(modules.items()) if isinstance(m, nn.Embedding)}
     if hasattr(model, "get_input_embeddings") and id(model.get_input_embeddings()) in paths:
@@ -196,7 +201,7 @@ def _tokens(
 ) -> dict[str, Entry]:
     if tokens is None:
         return {}
-    by_name = tokens if isinstance(tokens, Mapping) else {input_embedding(model, modules): tokens}
+    by_name = tokens if isinstance(tokens, Mapping) else {_input_embedding(model, modules): tokens}
     entries: dict[str, Entry] = {}
     for name, ids in by_name.items():
         for path in matching(modules, name, "tokens"):
@@ -210,12 +215,18 @@ def _tokens(
     return entries
 
 
-def ties(modules: dict[str, Any], entries: Mapping[str, Entry], everything: bool) -> dict[str, Tied]:
+def ties(
+    modules: dict[str, Any], entries: Mapping[str, Entry], everything: bool
+) -> dict[str, Tied]:
     """Entries for the layers tied to an adapted embedding. Token rows always carry over."""
     tied: dict[str, Tied] = {}
     for key, entry in entries.items():
         path, name = owner(modules, key)
-        if not isinstance(modules.get(path), nn.Embedding) or isinstance(entry, Tied) or key in tied:
+        if (
+            not isinstance(modules.get(path), nn.Embedding)
+            or isinstance(entry, Tied)
+            or key in tied
+        ):
             continue
         for partner in tied_to(modules, path, "weight"):
             other = partner.rpartition(".")[0]

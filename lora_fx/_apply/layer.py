@@ -12,8 +12,8 @@ from .._layers import lowrank
 from .._layers.attention import attend
 from .._layers.lowrank import Base
 from .._layers.products import per_row
+from .._layers.quantized import has_torchao_weight, is_quantized, lean_linear
 from .._layers.route import FIRST, Place, Route, Rows, find_rows, select
-from .._layers.rules import FLOATS
 from .._layers.tokens import merged_rows, with_tokens
 from .._torch import RunningNorm, in_dead_checkpoint
 from .._value.entries import Entry, Factors, Replacement, Tokens
@@ -101,7 +101,7 @@ class Layer:
         """Whether the layer computes what its rule says. A quantized subclass is taken to."""
         if self.cls._lora_fx_stock:
             return bool(self.cls._lora_fx_rule.refusal(self.module) is None)
-        return getattr(self.module, self.cls._lora_fx_rule.weight_name).dtype not in FLOATS
+        return is_quantized(getattr(self.module, self.cls._lora_fx_rule.weight_name))
 
     # The update beside a layer.
 
@@ -109,7 +109,8 @@ class Layer:
         return Base(self.cls._lora_fx_rule, self.module, run, self._matrix, bias)
 
     def _weight(self) -> Tensor:
-        return self._for_all_rows(self.cls._lora_fx_rule.weight_name)
+        weight: Tensor = self._for_all_rows(self.cls._lora_fx_rule.weight_name)
+        return weight
 
     def _matrix(self) -> Tensor:
         matrix: Tensor = self.cls._lora_fx_rule.to_matrix(self.module, self._weight())
@@ -132,7 +133,12 @@ class Layer:
         marker = self.route.marker
         if marker is None:
             return self._gated(entry, x, base.run(x), base)
-        if not x.is_floating_point() and x.ndim > 1 and x.shape[0] == 1 and self.place.layout == FIRST:
+        if (
+            not x.is_floating_point()
+            and x.ndim > 1
+            and x.shape[0] == 1
+            and self.place.layout == FIRST
+        ):
             x = x.expand(marker.shape[0], *x.shape[1:])  # positions that all rows share
         rows, run = self._rows(x), base.run
         base = base._replace(run=lambda split: rows.split(run(rows.join(split))))
@@ -168,10 +174,16 @@ class Layer:
 
     def _without_update(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         names = tuple(name for name in self.parts if name)
-        if names != ("bias",):
+        if names not in ((), ("bias",)):
             return self._own_forward(names, args, kwargs)
+        if self.route.training and has_torchao_weight(self.module):
+            y = lean_linear(self.module, args[0])
+        else:
+            y = bare_forward(self.module, args, kwargs)
+        if not names:
+            return y
         # Adding the difference leaves the layer's own call, perhaps a quantized one, as it is.
-        y, axis = bare_forward(self.module, args, kwargs), self.cls._lora_fx_rule.feature_axis
+        axis = self.cls._lora_fx_rule.feature_axis
         shift = self._value("bias", cast=False) - self.module.bias
         rows = None if self.route.marker is None else self._rows(args[0])
         y = y if rows is None else rows.split(y)
@@ -226,8 +238,9 @@ class Layer:
     def _refuse_running_statistics(self, entry: Replacement) -> None:
         if self.module.training and isinstance(self.module, RunningNorm) and not entry.trained:
             raise UnsupportedError(
-                f"{self.place.path!r} updates its running statistics in training, which a bank or a "
-                "tensor for enabled= would lose: put it in eval mode, or pass one adapter and a bool"
+                f"{self.place.path!r} updates its running statistics in training, which a bank "
+                "or a tensor for enabled= would lose: put it in eval mode, or pass one adapter "
+                "and a bool"
             )
 
     def _for_all_rows(self, name: str) -> Any:
@@ -239,8 +252,8 @@ class Layer:
     def _refuse_rows(self, name: str) -> None:
         if self.route.marker is not None:
             raise RowError(
-                f"{name!r} of {self.place.path!r} is used as one tensor for the whole batch, so it cannot "
-                "differ by row: run each adapter's rows in a call of their own"
+                f"{name!r} of {self.place.path!r} is used as one tensor for the whole batch, "
+                "so it cannot differ by row: run each adapter's rows in a call of their own"
             )
 
     # What a `LazyTensor` asks for.
@@ -283,7 +296,7 @@ class Layer:
         if own is None:
             return value  # type: ignore[no-any-return]
         rule, entry = self.cls._lora_fx_rule, self.route.pick(own)
-        merged = folded(rule, self.module, name, value, entry)
+        merged: Tensor = folded(rule, self.module, name, value, entry)
         if merged is value:
             return merged
         if value is None:

@@ -23,7 +23,9 @@ def owned_copy(model: nn.Module, requires_grad: Callable[[nn.Parameter], bool]) 
         for name, value in state.items():
             if name in _CONFIGS and hasattr(value, "to_json_string"):  # Trainer edits these
                 state[name] = copy.deepcopy(value, configs)
-            elif isinstance(value, (dict, set, list)) and (name in STANDARD or type(value) in (dict, set, list)):
+            elif isinstance(value, (dict, set, list)) and (
+                name in STANDARD or type(value) in (dict, set, list)
+            ):
                 state[name] = copy.copy(value)
         for name in STANDARD:
             if name.endswith("_hooks"):
@@ -40,5 +42,7 @@ def _parameter(parameter: Any, requires_grad: bool, copies: dict[int, Any]) -> A
         return nn.Parameter(parameter.detach(), requires_grad)
     twin = same_class_parameter(parameter, requires_grad)  # bitsandbytes
     for name, value in vars(parameter).items():
-        vars(twin)[name] = copy.copy(value) if name == "quant_state" else copies.get(id(value), value)
+        vars(twin)[name] = (
+            copy.copy(value) if name == "quant_state" else copies.get(id(value), value)
+        )
     return twin

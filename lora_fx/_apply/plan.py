@@ -5,6 +5,8 @@ from typing import Any
 from torch import nn
 
 from .._errors import MismatchError
+from .._layers.quantized import has_torchao_weight
+from .._torch import BatchNorm
 from .constant import constant
 from .copies import Rebinder
 from .layouts import RowAxis, row_layouts
@@ -23,6 +25,8 @@ class Plan:
         for path, module in modules.items():
             paths.setdefault(id(module), []).append(path)
         self.layouts = row_layouts(modules, row_axis)
+        self.batch_norms = tuple(p for p, m in modules.items() if isinstance(m, BatchNorm))
+        self.torchao = tuple(p for p, m in modules.items() if has_torchao_weight(m))
         self.shared = tuple(tuple(names) for names in paths.values() if len(names) > 1)
         # Modules that reach another through a list or a closure, and those that they reach.
         holders, held = set(), set()

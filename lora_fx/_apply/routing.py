@@ -47,7 +47,9 @@ def make_route(
         return Route(training=training)
     ids, strength = _one_or_rows(ids), _one_or_rows(strength)
     by_row = [t for t in (ids, on, strength) if t is not None and t.ndim]
-    if slots is not None and ids is None:
+    if slots is not None and ids is None and slots.shape[0] == 1:
+        ids = torch.zeros((), dtype=torch.long)
+    elif slots is not None and ids is None:
         by_row.append(slots.detach())
     if any(t.shape[0] != by_row[0].shape[0] for t in by_row):
         counts = [t.shape[0] for t in by_row]

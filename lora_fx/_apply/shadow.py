@@ -15,7 +15,10 @@ class Source(Protocol):
     """What a shadow does differently from its module."""
 
     module: Any
-    names: tuple[str, ...]  # the attributes that differ
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The attributes that differ."""
 
     def attribute(self, name: str) -> Any: ...
 

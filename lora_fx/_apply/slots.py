@@ -47,7 +47,7 @@ class Slots(nn.Module):
         return use(parts, *args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Follow `.to()`, but keep the values through `.to_empty()`, which is meant for the base."""
+        """Follow `.to()`, but keep the values through `.to_empty()`, which is for the base."""
         before = {name: getattr(self, name).data for name in self.fields if name not in self.data}
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         with torch.no_grad():
@@ -69,7 +69,9 @@ def as_parameters(entry: Entry) -> Entry:
     """Trained leaves as Parameters on the same storage. Other tensors keep their history."""
     tensors = tensors_of(entry).items()
     leaves = {k: t for k, t in tensors if is_trained(entry, k) and t.is_leaf}
-    return with_fields(entry, {k: nn.Parameter(t.detach(), t.requires_grad) for k, t in leaves.items()})
+    return with_fields(
+        entry, {k: nn.Parameter(t.detach(), t.requires_grad) for k, t in leaves.items()}
+    )
 
 
 class SlotLayer:

@@ -31,7 +31,11 @@ def matching(candidates: Mapping[str, Any], targets: Targets | None, what: str) 
         if not found:
             raise TargetError(f"{what}: the predicate is true for nothing in the model")
         return found
-    names = list(targets) if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]
+    names = (
+        list(targets)
+        if isinstance(targets, Iterable) and not isinstance(targets, str)
+        else [targets]
+    )
     if not all(isinstance(name, str) for name in names):
         raise OptionError(f"{what} must be names, an re.Pattern or a predicate, got {targets!r}")
     _require_each(candidates, [str(name) for name in names], what)
@@ -78,7 +82,7 @@ def _refusal(module: nn.Module) -> str | None:
     rule = rule_of(module)
     if rule is None:
         return f"{type(module).__name__} is not a linear, embedding, convolution or attention layer"
-    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore[misc]
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
         return "it is lazy and has no shape yet; run the model once"
     return rule.refusal(module)
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from .._errors import MismatchError, UnsupportedError
 from .._layers.route import FIRST, Place, Route
-from .._torch import COMPILED, COMPILED_CALL, FSDP1, never_a_graph
+from .._torch import COMPILED, COMPILED_CALL, FSDP1, fsdp_marks, keep_fsdp_marks, never_a_graph
 from .._value.entries import Entry
 from .copies import CACHES, Rebinder, shallow
 from .fit import TITLE, misfit, require_fit
@@ -42,6 +42,7 @@ class Graft:
         self.model, self.plan, self.keys = model, plan, keys
         self.entries, self.route, self.prefix = entries, route, prefix
         self.tracing = False
+        self._lean = plan.torchao if route is not None and route.training else ()
         self.swaps: list[tuple[Any, str, Any, Any]] = []
         self.copies: dict[int, Any] = {}
         self.pending: list[tuple[Any, Any]] = []
@@ -54,6 +55,7 @@ class Graft:
         Keep the choice and the call inside this one `try`. Dynamo cannot resume inside it, so a
         graph break sends the whole call to the eager branch, and the swaps never become real.
         """
+        marks = []
         try:
             if torch.compiler.is_dynamo_compiling():
                 self.tracing = True
@@ -61,10 +63,13 @@ class Graft:
                 for children, name, _, new in self.swaps:
                     children[name] = new
                 return call(view, args, kwargs)
+            marks = fsdp_marks(self.model)
             return call(self.view(), args, kwargs)
         finally:
             for children, name, old, _ in self.swaps:
                 children[name] = old
+            if marks:
+                keep_fsdp_marks(marks)
             if self.snapshots:
                 self._write_back()
 
@@ -75,7 +80,7 @@ class Graft:
     def view(self, module: Any = None, node: Trie | None = None, path: str = "") -> Any:
         if node is None:
             module, path = self.model, self.prefix
-            node = self._trie(() if path else self.plan.holders)
+            node = self._trie(() if path else self.plan.holders + self._lean)
         view = self._graft(module, node, path)
         rebinder = Rebinder(self.copies)
         while self.pending:
@@ -103,7 +108,8 @@ class Graft:
                 keys[name] = child_node[0]
         if children or not keys:
             result = self._with_children(module, children)
-        if keys or ("out_proj" in children and isinstance(module, nn.MultiheadAttention)):
+        is_attention = "out_proj" in children and isinstance(module, nn.MultiheadAttention)
+        if keys or is_attention or (not below and path in self._lean):
             result = self._shadow(result, keys, path)
         if not self.tracing:
             self.copies[id(module)] = result
@@ -122,7 +128,7 @@ class Graft:
             self.copies.clear()
             return self.view(child, node, path)(*args, **kwargs)
 
-        return shadow(shadow_class(type(module)), Swapped(module, {inner: enter}))
+        return shadow(shadow_class(type(module)), Swapped(module, {inner: _Deferred(child, enter)}))
 
     def _with_children(self, module: Any, children: dict[str, Any]) -> Any:
         if self.tracing:
@@ -189,6 +195,19 @@ class Graft:
                 if before.get(name, before) is not value and name not in CACHES:
                     vars(original)[name] = value
         self.copies.clear()
+
+
+class _Deferred:
+    """Answers for a module until it is called, and only then takes its view."""
+
+    def __init__(self, module: nn.Module, enter: Callable[..., Any]) -> None:
+        self._module, self._enter = module, enter
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._enter(*args, **kwargs)
 
 
 def _checked_call(route: Route, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ SCATTERED = "scattered"  # the input is not laid out by row
 
 
 class Place:
-    """A layer's layout and path. In an object, the path reaches no guard, so blocks share graphs."""
+    """A layer's layout and path. In an object, the path reaches no guard of a block."""
 
     def __init__(self, layout: str, path: str) -> None:
         self.layout, self.path = layout, path
@@ -59,7 +59,9 @@ def strengthened(f: Factors, strength: Tensor) -> Factors:
 
 def select(on: Tensor | None, chosen: Tensor, other: Tensor | float) -> Tensor:
     """`chosen` where `on`, for all rows or by row. Never a product, which would spread NaN."""
-    return chosen if on is None else torch.where(per_row(on.to(chosen.device), chosen), chosen, other)
+    return (
+        chosen if on is None else torch.where(per_row(on.to(chosen.device), chosen), chosen, other)
+    )
 
 
 class Rows(NamedTuple):
@@ -69,7 +71,7 @@ class Rows(NamedTuple):
     number: int
 
     def split(self, x: Tensor) -> Tensor:
-        return x.movedim(self.axis, 0).unflatten(0, (self.number, -1))
+        return torch.unflatten(x.movedim(self.axis, 0), 0, (self.number, -1))
 
     def join(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1).movedim(0, self.axis)
@@ -91,8 +93,9 @@ def find_rows(route: Route, place: Place, sizes: tuple[int, ...], floating: bool
         found = sizes[axis] == count
     if not found:
         raise RowError(
-            f"cannot tell where {place.path!r} keeps the batch's {count} rows: the leading axes of its "
-            f"input are {tuple(sizes)}. Pass row_axis=0 to lx.functional or lx.bind if rows come "
-            "first there (each row's tokens may be folded in after it), or row_axis=1 if time does"
+            f"cannot tell where {place.path!r} keeps the batch's {count} rows: the leading axes "
+            f"of its input are {tuple(sizes)}. Pass row_axis=0 to lx.functional or lx.bind if "
+            "rows come first there (each row's tokens may be folded in after it), or row_axis=1 "
+            "if time does"
         )
     return Rows(axis, count)

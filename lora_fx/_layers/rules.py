@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._errors import OptionError, UnsupportedError, require
+from .._errors import OptionError, UnsupportedError
 from .products import per_row, project
-
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+from .quantized import dequantized
 
 
 class Rule:
@@ -33,14 +32,7 @@ class Rule:
 
     def to_matrix(self, module: Any, weight: Tensor) -> Tensor:
         """The layer's weight as a floating-point (out, in) matrix."""
-        if hasattr(weight, "__tensor_flatten__") and hasattr(weight, "dequantize"):
-            return weight.dequantize()  # torchao
-        if weight.dtype not in FLOATS:
-            raise UnsupportedError(
-                f"cannot read the {weight.dtype} weight of a {type(module).__name__} as a matrix; "
-                "lx.register a rule whose to_matrix dequantizes it"
-            )
-        return weight
+        return dequantized(module, weight)
 
     def from_matrix(self, module: Any, matrix: Tensor) -> Tensor:
         """An (out, in) matrix laid out as the layer's weight."""
@@ -124,11 +116,13 @@ class Convolution(Rule):
 
     def down(self, module: Any, x: Tensor, a: Tensor, exact: bool) -> Tensor:
         if a.ndim == 3:
-            return torch.vmap(lambda x, a: self.down(module, x, a, exact))(x, a)  # type: ignore[no-any-return]
+            return torch.vmap(lambda x, a: self.down(module, x, a, exact))(x, a)
         x, padding = x.to(a.dtype), module.padding
         if module.padding_mode != "zeros":
             x, padding = F.pad(x, module._reversed_padding_repeated_twice, module.padding_mode), 0
-        h = self.convolve(x, self.from_matrix(module, a), None, module.stride, padding, module.dilation)
+        h = self.convolve(
+            x, self.from_matrix(module, a), None, module.stride, padding, module.dilation
+        )
         return h.movedim(self.feature_axis, -1)
 
 
@@ -148,19 +142,6 @@ class Attention(Rule):
         return None
 
 
-class Bitsandbytes(Rule):
-    def to_matrix(self, module: Any, weight: Any) -> Tensor:
-        if getattr(weight, "quant_state", None) is not None:
-            bnb = require("bitsandbytes.functional", "quantized", "reading a 4-bit weight")
-            matrix: Tensor = bnb.dequantize_4bit(weight.data, weight.quant_state)
-            return matrix
-        if weight.dtype == torch.int8:
-            scales = weight.SCB if weight.SCB is not None else module.state.SCB
-            matrix = weight.data * (scales[:, None] / 127)
-            return matrix
-        return super().to_matrix(module, weight)
-
-
 # Classes of optional packages go by name, so that none of those is imported.
 _RULES: dict[type | str, Rule] = {
     nn.Linear: Rule(),
@@ -171,8 +152,8 @@ _RULES: dict[type | str, Rule] = {
     nn.MultiheadAttention: Attention(),
     "transformers.Conv1D": Transposed(),
     "transformers.FalconLinear": Rule(),
-    "bitsandbytes.Linear4bit": Bitsandbytes(),
-    "bitsandbytes.Linear8bitLt": Bitsandbytes(),
+    "bitsandbytes.Linear4bit": Rule(),
+    "bitsandbytes.Linear8bitLt": Rule(),
 }
 ON_REGISTER: list[Callable[[], None]] = []  # caches to clear
 

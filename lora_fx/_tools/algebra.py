@@ -1,4 +1,4 @@
-"""Adapters in, adapters out: `scale`, `combine` and `align`. All exact, unless asked to compress."""
+"""Adapters in, adapters out: `scale`, `combine` and `align`. Exact, unless asked to compress."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -71,7 +71,9 @@ def scale(adapter: Adapter | Selection, s: Any) -> Adapter | Selection:
 
 def _snapshot(new: Factors, old: Factors) -> Factors:
     bias = None if new.bias is None else new.bias.to(old.b.dtype)
-    return new._replace(a=new.a.contiguous().clone(), b=new.b.to(old.b.dtype).contiguous(), bias=bias)
+    return new._replace(
+        a=new.a.contiguous().clone(), b=new.b.to(old.b.dtype).contiguous(), bias=bias
+    )
 
 
 def combine(
@@ -93,7 +95,9 @@ def combine(
         require_alike(path, [f for f, _ in terms])
         entries[path] = _sum(terms)
         if rank is not None:
-            entries[path], errors[path] = _compressed(path, entries[path], positive_int("rank", rank))
+            entries[path], errors[path] = _compressed(
+                path, entries[path], positive_int("rank", rank)
+            )
     origin = replace(joined([adapter.origin for adapter in adapters]), compression_error=errors)
     return Adapter(entries, origin=origin)
 
@@ -149,7 +153,9 @@ def align(adapters: Sequence[Adapter]) -> list[Adapter]:
     trainable = any(t.requires_grad for adapter in adapters for t in adapter.parameters())
     aligned = []
     for i in range(len(adapters)):
-        copies = {p: map_tensors(lambda t: t.contiguous().clone(), c[i]) for p, c in columns.items()}
+        copies = {
+            p: map_tensors(lambda t: t.contiguous().clone(), c[i]) for p, c in columns.items()
+        }
         aligned.append(Adapter(copies, origin=origin))
         for tensor in aligned[-1].parameters():
             if trainable and not tensor.requires_grad:

@@ -13,7 +13,7 @@ from .._apply.routing import require_in_range
 from .._apply.targets import ALL_LINEAR, Targets
 from .._errors import MismatchError, OptionError, RowError, UnsupportedError, listing, suggest
 from .._torch import assert_in_graph, is_transformed, version
-from .._value.adapter import Adapter
+from .._value.adapter import Adapter, assemble
 from .._value.entries import Entry, pack, tensors_of, unpack, untied, with_fields
 from .._value.origin import Origin, joined
 from .._value.selection import Selection
@@ -56,7 +56,9 @@ class Bank:
         positive_int("slots", slots)
         float_dtype("dtype", dtype)
         if dtype is None:
-            floats = (p.dtype for p in model.parameters() if p.is_floating_point() and p.itemsize > 1)
+            floats = (
+                p.dtype for p in model.parameters() if p.is_floating_point() and p.itemsize > 1
+            )
             dtype = next(floats, torch.float32)
         template = init(model, targets, rank=rank, generator=torch.Generator(), **parts)
         entries = untied(template.detach().to(dtype))
@@ -113,9 +115,8 @@ class Bank:
             self._require_fresh()
             used = set(ids.reshape(-1).tolist()) if known else set(range(len(self)))
             if not used.issuperset(range(len(self))) and torch.is_grad_enabled():
-                # Cut off the rest: a gradient of zero would still move them under AdamW.
-                tensors = _stacked([a if i in used else a.detach() for i, a in enumerate(self._sources)])._tensors
-                tensors = tuple(map(_tracked_like, tensors, self._tensors))
+                sources = enumerate(self._sources)
+                tensors = _stacked([a if i in used else _unused(a) for i, a in sources])._tensors
         return Selection(self._layout, tensors, ids.to(tensors[0].device))
 
     def _numbers(self, ids: Any) -> Tensor:
@@ -123,7 +124,9 @@ class Bank:
             return -1 if name is None or (type(name) is int and name == -1) else self._slot(name)
 
         def numbers() -> Tensor:
-            return torch.tensor([*map(number, ids)] if isinstance(ids, (list, tuple)) else number(ids))
+            return torch.tensor(
+                [*map(number, ids)] if isinstance(ids, (list, tuple)) else number(ids)
+            )
 
         if torch.compiler.is_compiling():
             return numbers()
@@ -134,7 +137,9 @@ class Bank:
         message = "an adapter has changed since lx.stack copied it: stack the adapters in each step"
         entries = unpack(self._layout, self._tensors)
         # Fused optimizers leave the version counters alone, so compare some values as well.
-        same = torch.stack([refill.still_holds(entries, i, a) for i, a in enumerate(self._sources)]).all()
+        same = torch.stack(
+            [refill.still_holds(entries, i, a) for i, a in enumerate(self._sources)]
+        ).all()
         if is_transformed() or same.device.type != "cpu":
             assert_in_graph(same, f"lora_fx: {message}")
         elif not same:
@@ -182,8 +187,28 @@ class Bank:
             self._names[index], self._held[index] = name, held
 
 
-def _tracked_like(tensor: Tensor, like: Tensor) -> Tensor:
-    return tensor.requires_grad_() if like.requires_grad and not tensor.requires_grad else tensor
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(t.view_as(t) for t in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, ...]:
+        return (None,) * len(grads)
+
+
+def _unused(adapter: Adapter) -> Adapter:
+    """An adapter that no row takes gets no gradient: one of zero would move it under AdamW.
+
+    It is not detached, because backward must reach a distributed adapter on every rank.
+    """
+    function: Any = _NoGradient
+    tensors = function.apply(*adapter.tensors)
+    kept = [
+        new if old.requires_grad else old for new, old in zip(tensors, adapter.tensors, strict=True)
+    ]
+    return assemble(adapter.layout, kept, adapter.origin)
 
 
 def _versions(adapters: Sequence[Adapter]) -> list[list[int]]:
@@ -198,7 +223,9 @@ def _stacked(adapters: Sequence[Adapter]) -> Bank:
         if active is not None:
             fields["active"] = torch.tensor(active, device=column[0][0].device)
         entries[path] = with_fields(column[0], fields)
-    bank = Bank(entries, adapters[0].origin if is_transformed() else joined([a.origin for a in adapters]))
+    bank = Bank(
+        entries, adapters[0].origin if is_transformed() else joined([a.origin for a in adapters])
+    )
     bank._held = [refill.outline(own) for own in resolved]
     return bank
 

@@ -42,7 +42,7 @@ def bind(model: nn.Module, adapter: Value, *, row_axis: RowAxis = None) -> Any:
         )
     if any(isinstance(module, Entrance) for module in model.modules()):
         raise UnsupportedError("the model is already bound: bind the original model instead")
-    if isinstance(adapter, Adapter) and is_distributed(adapter.tensors[0]):
+    if isinstance(adapter, Adapter) and any(map(is_distributed, adapter.tensors)):
         raise UnsupportedError(
             "a bound model is distributed by DDP or FSDP: bind a plain adapter and wrap the result"
         )
@@ -61,7 +61,7 @@ def bind(model: nn.Module, adapter: Value, *, row_axis: RowAxis = None) -> Any:
             state.update(_lora_fx_binding=binding, _lora_fx_path=path, _lora_fx_below=below)
             if "forward" in state:
                 state[INNER] = state.pop("forward")
-            module.__class__ = _entrance_class(type(module), None if path else structure)
+            module.__class__ = _entrance_class(module.__class__, None if path else structure)
     root = unwrap(outer)
     return type(outer)(root, outer.dynamo_ctx) if COMPILED in outer._modules else root
 
@@ -102,7 +102,9 @@ def _entrance_class(cls: Any, structure: int | None) -> Any:
     mixins: tuple[type, ...] = (Entrance,) if structure is None else (Bound,)
     if structure is not None and any(c.__name__ == "PreTrainedModel" for c in cls.__mro__):
         mixins = (Pretrained, Bound)
-    forward = with_own_code(_forward if structure is None else _root_forward, f"bound_{next(_NUMBERS)}")
+    forward = with_own_code(
+        _forward if structure is None else _root_forward, f"bound_{next(_NUMBERS)}"
+    )
     # transformers passes inputs by forward's signature, and finds things by the class's name.
     forward.__signature__ = inspect.signature(cls.forward)
     made = type(cls)(cls.__name__, (*mixins, cls), {"forward": forward})

@@ -22,11 +22,13 @@ def outputs_of(value: Any) -> list[Tensor]:
         value = list(value.values())
     elif is_dataclass(value):
         value = [getattr(value, field.name) for field in fields(value)]
-    return [t for item in value for t in outputs_of(item)] if isinstance(value, (list, tuple)) else []
+    return (
+        [t for item in value for t in outputs_of(item)] if isinstance(value, (list, tuple)) else []
+    )
 
 
 def probe_loss(output: Any) -> Tensor:
-    """A fixed, uneven weighting of the outputs. A plain sum hides errors behind a softmax or norm."""
+    """An uneven weighting of the outputs: a plain sum hides errors behind a softmax or norm."""
     terms = []
     for t in outputs_of(output):
         if t.is_floating_point():

@@ -42,7 +42,9 @@ def require_alike(path: str, entries: Sequence[Entry]) -> None:
 def common_options(factors: Sequence[Factors]) -> tuple[list[Any], torch.dtype | None]:
     """Each one's dropout, and the widest compute dtype that any asks for."""
     asked = [f.compute_dtype for f in factors if f.compute_dtype is not None]
-    return [f.dropout for f in factors], functools.reduce(torch.promote_types, asked) if asked else None
+    return [f.dropout for f in factors], functools.reduce(
+        torch.promote_types, asked
+    ) if asked else None
 
 
 def padded(path: str, column: Sequence[Any]) -> tuple[list[Any], list[bool] | None]:
@@ -93,5 +95,7 @@ def _factors(
         rate = rates[0] if one_rate else torch.as_tensor(f.dropout, device=f.a.device)
         magnitude = vector(f, f.magnitude) if has_dora else None
         bias = vector(f, f.bias) if has_bias else None
-        result.append(Factors(wide.a.to(dtype), wide.b.to(dtype), scale, magnitude, bias, rate, compute_dtype))
+        result.append(
+            Factors(wide.a.to(dtype), wide.b.to(dtype), scale, magnitude, bias, rate, compute_dtype)
+        )
     return result, [f is not None and f.magnitude is not None for f in column] if has_dora else None

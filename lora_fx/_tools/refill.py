@@ -47,7 +47,7 @@ def empty_slots(entry: Any, slots: int) -> Any:
 
 
 def prepare(stored: Mapping[str, Entry], entries: Mapping[str, Entry]) -> tuple[Writes, list[str]]:
-    """What to write to every tensor of a slot so that it holds `entries`, and what is in the way."""
+    """What to write to every tensor of a slot for it to hold `entries`, and what is in the way."""
     problems = [f"{p!r} is not in the bank{suggest(p, stored)}" for p in entries if p not in stored]
     writes: Writes = []
     for path, stacked in stored.items():
@@ -60,7 +60,9 @@ def prepare(stored: Mapping[str, Entry], entries: Mapping[str, Entry]) -> tuple[
             value = values.get(field, -1 if field == "ids" else 0)
             if isinstance(value, Tensor):
                 given, value = value, value.to(tensor.device, tensor.dtype)
-                if value.dtype != given.dtype and (value.isinf().any() > given.isinf().any().to(value.device)):
+                if value.dtype != given.dtype and (
+                    value.isinf().any() > given.isinf().any().to(value.device)
+                ):
                     problems.append(f"{path!r}: {field} is too large for {tensor.dtype}")
             writes.append((tensor, value))
     return writes, problems
@@ -78,7 +80,9 @@ def _no_room(room: Entry, entry: Entry) -> str | None:
         if entry.bias is not None and room.bias is None:
             return "it has a bias on b, and the bank was made without lora_bias=True"
         if entry.compute_dtype not in (None, room.compute_dtype):
-            return f"its compute_dtype is {entry.compute_dtype}, and the bank's {room.compute_dtype}"
+            return (
+                f"its compute_dtype is {entry.compute_dtype}, and the bank's {room.compute_dtype}"
+            )
     return None
 
 

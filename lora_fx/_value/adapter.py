@@ -168,7 +168,9 @@ def parse_layout(text: str) -> Layout:
 
 
 def _flatten_with_keys(adapter: Adapter) -> tuple[list[tuple[Any, Tensor]], Any]:
-    keys = [pytree.MappingKey(f"{path}.{n}") for path, _, names, _ in adapter.layout for n in names]
+    keys: list[Any] = [
+        pytree.MappingKey(f"{path}.{n}") for path, _, names, _ in adapter.layout for n in names
+    ]
     return list(zip(keys, adapter.tensors, strict=True)), (adapter.layout, adapter.origin)
 
 

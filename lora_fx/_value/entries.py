@@ -85,7 +85,8 @@ def map_tensors(fn: Callable[[Tensor], Tensor], entry: E) -> E:
 
 def pack(entries: Mapping[str, Entry]) -> tuple[Layout, tuple[Tensor, ...]]:
     """Split entries into their layout and their tensors, in the canonical order."""
-    layout, flat = [], []
+    layout = []
+    flat: list[Tensor] = []
     for path in sorted(entries):
         entry = entries[path]
         tensors = tensors_of(entry)

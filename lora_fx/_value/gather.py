@@ -42,9 +42,10 @@ def gather(adapter: Adapter, *, sync: bool = True) -> Adapter:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _gather(adapter: Adapter, sync: bool) -> Adapter:
+    function: Any = _Gather
     tensors = list(adapter.tensors)
     for bucket in buckets(tensors, [i for i, t in enumerate(tensors) if is_distributed(t)]):
-        full = _Gather.apply(sync, *[tensors[i] for i in bucket])  # type: ignore[no-untyped-call]
+        full = function.apply(sync, *[tensors[i] for i in bucket])
         for index, tensor in zip(bucket, full, strict=True):
             tensors[index] = tensor
     return assemble(adapter.layout, tensors, adapter.origin)

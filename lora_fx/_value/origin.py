@@ -22,6 +22,7 @@ class Origin:
     sites: Mapping[str, Site] = field(default_factory=dict)
     full: tuple[str, ...] = ()  # the modules that are trained whole
     lookalikes: tuple[str, ...] = ()  # other modules whose path ends in an adapted one
+    heads: tuple[str, ...] = ()  # the model's task heads
     compression_error: Mapping[str, float] = field(default_factory=dict)
 
     def __eq__(self, other: object) -> bool:
@@ -38,5 +39,6 @@ def joined(origins: list[Origin]) -> Origin:
         task=next((o.task for o in origins if o.task), None),
         sites={path: site for o in origins for path, site in o.sites.items()},
         full=tuple(sorted({path for o in origins for path in o.full})),
+        heads=next((o.heads for o in origins if o.heads), ()),
         lookalikes=tuple(sorted({path for o in origins for path in o.lookalikes})),
     )

@@ -1,9 +1,8 @@
 """Checks on the options and entries that an adapter is built from."""
 
-import math
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from .entries import Entry, Factors, Replacement, Tied, Tokens
 def is_number(value: object) -> bool:
     if isinstance(value, bool) or not isinstance(value, Real):
         return False
-    return abs(value) < 1e30 and math.isfinite(value)
+    return bool(abs(cast(Any, value)) < 1e30)  # false for NaN too
 
 
 def positive_int(name: str, value: Any) -> int:

@@ -35,7 +35,9 @@ def dense_model(model: nn.Module, adapter: Adapter) -> nn.Module:
         module, entry = modules[path], adapter[key]
         if isinstance(entry, Tied):
             entry = adapter[entry.source]
-            entry = entry._replace(a=entry.b.T, b=entry.a.T) if isinstance(entry, Factors) else entry
+            entry = (
+                entry._replace(a=entry.b.T, b=entry.a.T) if isinstance(entry, Factors) else entry
+            )
         if isinstance(entry, Replacement):
             _put(module, name, entry.value if entry.trained else entry.value.clone())
         elif isinstance(entry, Tokens):
@@ -62,8 +64,8 @@ def _fold(module: Any, f: Factors) -> None:
     assert rule is not None
     weight, groups = getattr(module, rule.weight_name), rule.groups(module)
     if groups > 1:  # the same convolution with one group
-        matrix = torch.block_diag(*weight.flatten(1).chunk(groups))  # type: ignore[no-untyped-call]
-        b, module.groups = torch.block_diag(*b.chunk(groups)), 1  # type: ignore[no-untyped-call]
+        matrix = torch.block_diag(*weight.flatten(1).chunk(groups))
+        b, module.groups = torch.block_diag(*b.chunk(groups)), 1
     else:
         matrix = rule.to_matrix(module, weight)
     matrix = matrix + f.scale * b @ f.a

@@ -28,4 +28,6 @@ def max_graphs(limit: int) -> Iterator[GraphCount]:
     if graphs.count > limit:
         causes = [f"\n  recompiled: {cause}" for cause in recompiles]
         causes += [f"\n  graph break: {cause.splitlines()[0]}" for cause in breaks]
-        raise AssertionError(f"compiled {graphs.count} graphs, at most {limit} allowed{''.join(causes)}")
+        raise AssertionError(
+            f"compiled {graphs.count} graphs, at most {limit} allowed{''.join(causes)}"
+        )

@@ -59,9 +59,13 @@ def check_dense(case: Case) -> None:
     forward, adapter = case.runtime(case.model), case.adapter
     got, expected = case.run(forward, adapter), case.run(dense_model(case.model, adapter))
     case.agree(outputs_of(got), outputs_of(expected), "the outputs and the dense formula's")
-    case.agree(gradients(got, adapter), gradients(expected, adapter), "the gradients and the formula's")
+    case.agree(
+        gradients(got, adapter), gradients(expected, adapter), "the gradients and the formula's"
+    )
     base = outputs_of(case.run(case.model))
-    _require([t.dtype for t in outputs_of(got)] == [t.dtype for t in base], "an output changed dtype")
+    _require(
+        [t.dtype for t in outputs_of(got)] == [t.dtype for t in base], "an output changed dtype"
+    )
     for off in (case.run(forward, adapter, enabled=False), case.run(forward, None)):
         assert_near(off, base, 0, "off and the base")
 
@@ -98,10 +102,20 @@ def check_one_graph(case: Case, backend: str = "eager") -> None:
 def _state(model: nn.Module, adapter: Adapter) -> list[Any]:
     state: list[Any] = []
     for path, module in model.named_modules(remove_duplicate=False):
-        tables = {k: [(n, id(v)) for n, v in d.items()] for k, d in vars(module).items() if isinstance(d, dict)}
-        state.append((path, id(module), type(module), module.training, sorted(vars(module)), tables))
+        tables = {
+            k: [(n, id(v)) for n, v in d.items()]
+            for k, d in vars(module).items()
+            if isinstance(d, dict)
+        }
+        state.append(
+            (path, id(module), type(module), module.training, sorted(vars(module)), tables)
+        )
     for t in (*model.parameters(), *adapter.tensors):
-        values = t.detach().cpu().double().numpy().tobytes() if type(t) in (Tensor, nn.Parameter) else None
+        values = (
+            t.detach().cpu().double().numpy().tobytes()
+            if type(t) in (Tensor, nn.Parameter)
+            else None
+        )
         state.append((id(t), t.dtype, t.requires_grad, values))
     return state
 
@@ -145,7 +159,9 @@ def check_never_skipped(case: Case) -> None:
         _require(False, "an entry for a missing layer was ignored")
 
 
-def check_rows(case: Case, others: Sequence[Adapter] = (), ids: Sequence[int] | None = None) -> None:
+def check_rows(
+    case: Case, others: Sequence[Adapter] = (), ids: Sequence[int] | None = None
+) -> None:
     """Law 6: each row of a bank equals its adapter alone. Inputs and outputs are batch first."""
     adapters = [case.adapter, *(others or [randomized(case.adapter, seed=3)])]
     rows = outputs_of((case.args, case.kwargs))[0].shape[0]
@@ -159,7 +175,10 @@ def check_rows(case: Case, others: Sequence[Adapter] = (), ids: Sequence[int] | 
     case.agree(got, expected, "the bank's rows and the adapters alone")
     trained = [t for i in set(ids) - {-1} for t in adapters[i].parameters() if t.requires_grad]
     if trained and probe_loss(expected).requires_grad:
-        grads = [torch.autograd.grad(probe_loss(y), trained, materialize_grads=True) for y in (got, expected)]
+        grads = [
+            torch.autograd.grad(probe_loss(y), trained, materialize_grads=True)
+            for y in (got, expected)
+        ]
         case.agree(grads[0], grads[1], "the gradients through a bank and alone")
 
 
@@ -174,7 +193,9 @@ def check_scale_untrained(case: Case) -> None:
         _require(not any(grads), "a scale has a gradient")
     _require(not {*map(id, scales)} & {*map(id, live.parameters())}, "a scale is a parameter")
     zeroed = adapter.map(torch.zeros_like)
-    _require(all(zeroed[path].scale == adapter[path].scale for path in paths), "map changed a scale")
+    _require(
+        all(zeroed[path].scale == adapter[path].scale for path in paths), "map changed a scale"
+    )
 
 
 def check_laws(case: Case, *, rows: bool = True, backend: str = "aot_eager") -> None:

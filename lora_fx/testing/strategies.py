@@ -87,7 +87,10 @@ def adapters(
     chosen = draw(st.lists(st.sampled_from(sorted(targets or rules)), min_size=1, unique=True))
     groups = {path: rules[path][0].groups(rules[path][1]) for path in chosen}
     options: dict[str, Any] = {
-        "rank": {p: draw(st.sampled_from((1, 2, 3, 7))) * groups[p] for p in sorted(chosen, key=len)[::-1]},
+        "rank": {
+            p: draw(st.sampled_from((1, 2, 3, 7))) * groups[p]
+            for p in sorted(chosen, key=len)[::-1]
+        },
         "alpha": draw(st.sampled_from((None, 0.5, 2, -1.5))),
         "rslora": draw(st.booleans()),
         "dropout": draw(st.sampled_from((0.0, 0.0, 0.25))),

@@ -1,0 +1,94 @@
+"""The `lora-fx` command. This file parses arguments only, and imports no torch until it must."""
+
+import argparse
+import json
+import math
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+from .. import __version__
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lora-fx",
+        description="Inspect, check and merge LoRA adapters.",
+        epilog="Exit status: 0 on success, 1 if a check fails, 2 for bad input.",
+    )
+    parser.add_argument("--version", action="version", version=f"lora-fx {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    about = {
+        "inspect": "list an adapter's layers, ranks, sizes and update norms",
+        "check": "compare compiled with eager, and off with the base",
+        "merge": "write a plain model with the adapter folded in",
+    }
+    inspect, check, merge = [
+        commands.add_parser(name, help=text, description=text) for name, text in about.items()
+    ]
+    adapter = "a folder, a weights file or a hub name"
+    for command in (check, merge):
+        command.add_argument("model", metavar="MODEL", help="a transformers folder or hub name")
+        command.add_argument(
+            "--dtype", choices=["float32", "bfloat16", "float16"], help="default: as stored"
+        )
+    for command in (inspect, merge):
+        command.add_argument("adapter", metavar="ADAPTER", help=adapter)
+    check.add_argument(
+        "adapter", metavar="ADAPTER", nargs="?", help=f"{adapter}; default: a new one"
+    )
+    check.add_argument(
+        "--backend", default="inductor", help="torch.compile's backend (aot_eager is quick)"
+    )
+    merge.add_argument("out", metavar="OUT", help="the folder to write")
+    merge.add_argument("--force", action="store_true", help="replace the model that OUT holds")
+    for command in (inspect, check, merge):
+        command.add_argument("--revision", help="the adapter's revision on the hub")
+        command.add_argument("--subfolder", help="the folder inside ADAPTER")
+        command.add_argument("--alpha", type=float, help="for a file that does not record it")
+        command.add_argument(
+            "--ignore",
+            action="append",
+            default=[],
+            metavar="FIELD",
+            help="pass over a config field",
+        )
+        command.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        from .._errors import LoraError, LoraWarning
+        from . import _inspect, _models
+
+        commands = {"inspect": _inspect.inspect, "check": _models.check, "merge": _models.merge}
+        try:
+            with redirect_stdout(sys.stderr), warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", LoraWarning)
+                data, text = commands[options.command](options)
+        except (LoraError, OSError) as error:
+            print(f"lora-fx: {error}", file=sys.stderr)
+            return 2
+        for warning in caught:
+            if warning.category is LoraWarning:
+                print(f"lora-fx: warning: {warning.message}", file=sys.stderr)
+        print(json.dumps(_finite(data), indent=2) if options.json else text, flush=True)
+        return 0 if data.get("ok", True) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        sys.stdout = sys.stderr
+        return 0
