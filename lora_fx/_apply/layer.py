@@ -1,7 +1,7 @@
 """One module's share of a call: its entries, applied beside it or in place of its tensors."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -184,7 +184,7 @@ class Layer:
             return y
         # Adding the difference leaves the layer's own call, perhaps a quantized one, as it is.
         axis = self.cls._lora_fx_rule.feature_axis
-        shift = self._value("bias", cast=False) - self.module.bias
+        shift = self._value("bias", rounded=False) - self.module.bias
         rows = None if self.route.marker is None else self._rows(args[0])
         y = y if rows is None else rows.split(y)
         y = y + per_row(shift.to(y.dtype), y, 1).movedim(-1, axis)
@@ -216,7 +216,7 @@ class Layer:
             return rows.join(result)
         return tuple(rows.join(tensor) for tensor in result)
 
-    def _value(self, name: str, cast: bool = True) -> Tensor:
+    def _value(self, name: str, rounded: bool = True) -> Tensor:
         """The tensor that stands in for `name`, with a row axis if rows differ."""
         route, original = self.route, getattr(self.module, name)
         entry, on = route.pick(self.parts[name]), route.on
@@ -229,7 +229,7 @@ class Layer:
                 on = entry.active if on is None else on.to(entry.active.device) & entry.active
             if route.stacked or on is not None:
                 self._refuse_running_statistics(entry)
-        if cast and original.is_floating_point():
+        if rounded and original.is_floating_point():
             value = value.to(original.dtype)
         if route.marker is not None:
             value = value.expand(route.marker.shape[0], *original.shape)
@@ -294,7 +294,7 @@ class Layer:
         self._refuse_rows(name)
         value, own = self._for_all_rows(name), self.parts.get("")
         if own is None:
-            return value  # type: ignore[no-any-return]
+            return cast(Tensor, value)
         rule, entry = self.cls._lora_fx_rule, self.route.pick(own)
         merged: Tensor = folded(rule, self.module, name, value, entry)
         if merged is value:
