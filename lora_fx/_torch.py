@@ -25,6 +25,10 @@ __all__ = ["BatchNorm", "RunningNorm", "pytree"]
 COMPILED = "_orig_mod"
 FSDP1 = "_fsdp_wrapped_module"
 WRAPPED = (COMPILED, FSDP1, "_checkpoint_wrapped_module")
+WRAPPERS = dict(
+    zip(("OptimizedModule", "FullyShardedDataParallel", "ActivationWrapper"), WRAPPED, strict=True),
+    DistributedDataParallel="module",
+)
 # Where `module.compile()` keeps its compiled call.
 COMPILED_CALL = "_compiled_call_impl"
 # What a compiled function calls when Dynamo meets it inside another.
@@ -79,9 +83,13 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def in_function_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def is_transformed() -> bool:
     """Whether tensors may be stand-ins: inside `torch.compile`, export or a `torch.func` call."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return torch.compiler.is_compiling() or in_function_transform()
 
 
 def is_torchao(weight: object) -> bool:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
+from .._constant import constant, with_own_code
 from .._errors import OptionError, UnsupportedError
 from .._torch import fsdp_marks, keep_fsdp_marks, never_a_graph
 from .._value.adapter import Adapter
 from .._value.entries import unpack, untied
 from .._value.gather import gather, is_distributed
 from .._value.selection import Selection
-from .constant import constant, with_own_code
 from .layouts import RowAxis
 from .plan import Plan
 from .routing import is_off, make_route

@@ -1,14 +1,14 @@
 """One module's share of a call: its entries, applied beside it or in place of its tensors."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from .._errors import RowError, UnsupportedError
-from .._layers import lowrank
+from .._layers import lowrank, simple
 from .._layers.attention import attend
 from .._layers.lowrank import Base
 from .._layers.products import per_row
@@ -24,9 +24,9 @@ from .tree import SLOTS
 INNER = "_lora_fx_inner"  # in a bound model: a forward that was set on the instance
 
 
-def bare_forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def bare_forward(module: Any, bound: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call the module's forward, without what `lx.bind` or accelerate put around it."""
-    state, bound = module.__dict__, SLOTS in module._modules
+    state = module.__dict__
     if "_old_forward" in state and (INNER in state or not bound):
         return module._old_forward(*args, **kwargs)
     if not bound:
@@ -46,8 +46,8 @@ def changed_names(rule: Any, parts: dict[str, Entry]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def require_gradient_path(route: Route) -> None:
-    if route.training and not torch.is_grad_enabled() and in_dead_checkpoint():
+def require_gradient_path() -> None:
+    if not torch.compiler.is_compiling() and not torch.is_grad_enabled() and in_dead_checkpoint():
         raise UnsupportedError(
             "the adapter would get no gradients: it runs under a reentrant checkpoint none of "
             "whose inputs requires grad. Pass use_reentrant=False, or make the input require grad"
@@ -71,13 +71,22 @@ class Layer:
         return lazy(self, name, self.route.training)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        module = self.module
-        if not torch.compiler.is_compiling():
-            require_gradient_path(self.route)
+        module, route, own = self.module, self.route, self.parts.get("")
+        if route.training:
+            require_gradient_path()
         if "_hf_hook" not in module.__dict__:
+            if len(args) == len(self.parts) == 1 and not kwargs and self._is_simple(own):
+                return simple.adapted(module, own, args[0])
             return self._run(args, kwargs)
         args, kwargs = module._hf_hook.pre_forward(module, *args, **kwargs)  # accelerate
         return module._hf_hook.post_forward(module, self._run(args, kwargs))
+
+    def _is_simple(self, own: Entry | None) -> TypeGuard[Factors]:
+        """Whether this is the usual case: one adapter's bare factors on a plain `nn.Linear`."""
+        route = self.route
+        if not self.cls._lora_fx_linear or route.stacked or route.on is not None:
+            return False
+        return isinstance(own, Factors) and simple.applies(self.module, own)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rule, own = self.cls._lora_fx_rule, self.parts.get("")
@@ -179,7 +188,7 @@ class Layer:
         if self.route.training and has_torchao_weight(self.module):
             y = lean_linear(self.module, args[0])
         else:
-            y = bare_forward(self.module, args, kwargs)
+            y = bare_forward(self.module, self.cls._lora_fx_bound, args, kwargs)
         if not names:
             return y
         # Adding the difference leaves the layer's own call, perhaps a quantized one, as it is.
@@ -195,7 +204,7 @@ class Layer:
     ) -> Any:
         """The forward of the module's class, with the adapter's version of `names`."""
         if not names:
-            return bare_forward(self.module, args, kwargs)
+            return bare_forward(self.module, self.cls._lora_fx_bound, args, kwargs)
         replaced = [name for name in self.parts if name]
         is_leaf = all(name == SLOTS for name in self.module._modules)
         if self.route.marker is None or not replaced:

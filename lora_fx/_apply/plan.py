@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 
+from .._constant import constant
 from .._errors import MismatchError
 from .._layers.quantized import has_torchao_weight
 from .._torch import BatchNorm
-from .constant import constant
 from .copies import Rebinder
 from .layouts import RowAxis, row_layouts
 from .tree import join, unwrap, walk

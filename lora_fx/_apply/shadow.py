@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from .._constant import constant
 from .._layers.rules import ON_REGISTER, Rule, find_rule
 from .._torch import COMPILED_CALL, call_with_hooks, has_hooks, never_a_graph
-from .constant import constant
 from .tree import SLOTS
 
 
@@ -34,6 +34,8 @@ class Shadow:
     _lora_fx_source: Source
     _lora_fx_rule: Rule | None
     _lora_fx_stock: bool  # whether the class has the forward that its rule knows
+    _lora_fx_linear: bool  # whether its forward is that of nn.Linear
+    _lora_fx_bound: bool  # whether the module belongs to a bound model
     _lora_fx_forward: Callable[..., Any]  # the forward of the module's class
 
     @never_a_graph(callees=True)
@@ -88,7 +90,8 @@ def _make_class(cls: type[nn.Module]) -> str:
     for name in hidden - {COMPILED_CALL, "_version"}:
         setattr(made, name, _forwarded(name))
     made.forward = Shadow._forward
-    made._lora_fx_rule, made._lora_fx_stock = rule, stock
+    made._lora_fx_rule, made._lora_fx_stock, made._lora_fx_bound = rule, stock, unbound is not cls
+    made._lora_fx_linear = unbound.forward is nn.Linear.forward and type(rule) is Rule
     made._lora_fx_forward = staticmethod(unbound.forward)
     if not cls.__module__.startswith("torch."):  # transformers looks classes up by their names
         made.__module__, made.__qualname__ = cls.__module__, cls.__qualname__

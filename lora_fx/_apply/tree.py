@@ -5,21 +5,22 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._constant import constant
 from .._errors import OptionError
-from .._torch import WRAPPED
+from .._torch import WRAPPERS
 
 SLOTS = "lora_fx"  # in a bound model, the child that holds a layer's share of the adapter
 
 
 def wrapped_child(module: nn.Module) -> str | None:
     """The name under which `module` keeps the module it wraps, if it is a wrapper."""
-    children = module._modules
-    if len(children) != 1:
-        return None
-    for name in WRAPPED:
-        if name in children:
-            return name
-    return "module" if isinstance(module, nn.parallel.DistributedDataParallel) else None
+    return _wrapped_child(type(module))
+
+
+@constant
+def _wrapped_child(cls: type) -> str | None:
+    ours = [c.__name__ for c in cls.__mro__ if c.__module__.startswith("torch.")]
+    return next((WRAPPERS[name] for name in ours if name in WRAPPERS), None)
 
 
 def unwrap(module: Any) -> Any:

@@ -92,7 +92,8 @@ class Graft:
     def _graft(self, module: Any, node: Trie, path: str) -> Any:
         if not self.tracing and id(module) in self.copies:
             return self.copies[id(module)]
-        inner = wrapped_child(module)
+        # A wrapper has one child. Asking any other module for its class would cost guards.
+        inner = wrapped_child(module) if not node[1] or len(module._modules) == 1 else None
         if inner is not None:
             return self._wrapper(module, inner, node, path)
         (key, below), children, keys, result = node, {}, {}, module
@@ -156,7 +157,7 @@ class Graft:
         place = Place(FIRST if route.marker is None else self.plan.layouts[path], path)
         if self.entries is None and keys:
             return shadow(cls, SlotLayer(module, cls, route, place))
-        if isinstance(module, Shadow) or SLOTS in module._modules:
+        if isinstance(module, Shadow) or (cls._lora_fx_bound and SLOTS in module._modules):
             raise UnsupportedError(
                 f"{path!r} already has an adapter: use the unbound model, and lx.combine for two"
             )
@@ -184,7 +185,7 @@ class Graft:
                 )
         compiled = "forward" if COMPILED in twin._modules else COMPILED_CALL
         if compiled in changed and self.route is not None and self.route.training:
-            changed[compiled] = partial(_checked_call, self.route, changed[compiled])
+            changed[compiled] = partial(_checked_call, changed[compiled])
         state.update(changed)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -210,7 +211,6 @@ class _Deferred:
         return self._enter(*args, **kwargs)
 
 
-def _checked_call(route: Route, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling():
-        require_gradient_path(route)  # a layer inside a graph cannot look at the call stack
+def _checked_call(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    require_gradient_path()  # a layer inside a graph cannot look at the call stack
     return compiled(*args, **kwargs)

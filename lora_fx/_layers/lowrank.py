@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .._value.entries import Factors, groups
-from .products import per_row, project
+from .products import add_update, cast, per_row, project
 from .rules import Rule
 
 
@@ -36,10 +36,12 @@ def adapted(base: Base, f: Factors, x: Tensor, y: Tensor) -> Tensor:
 def _adapted(base: Base, f: Factors, x: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
     rule, exact = base.rule, f.compute_dtype is not None
     scale = f.scale.detach()
-    dropped = _dropout(x, f.dropout) if base.module.training else x
-    h = rule.down(base.module, dropped, f.a.to(dtype), exact)  # (..., rank)
-    h = (h * per_row(scale, h)).to(dtype)
-    update = project(h, ungrouped(f).to(dtype), exact)  # (..., out)
+    dropped = _dropout(x, f.dropout) if has_dropout(base.module, f) else x
+    h = rule.down(base.module, dropped, cast(f.a, dtype), exact)  # (..., rank)
+    b = cast(ungrouped(f), dtype)
+    if f.bias is None and f.magnitude is None and rule.feature_axis == -1 and not exact:
+        return add_update(y, h, b, scale)
+    update = project(cast(h * per_row(scale, h), dtype), b, exact)  # (..., out)
     if f.bias is not None:
         update = update + per_row((f.bias * scale.unsqueeze(-1)).to(dtype), update, 1)
     if f.magnitude is not None:
@@ -49,13 +51,17 @@ def _adapted(base: Base, f: Factors, x: Tensor, y: Tensor, dtype: torch.dtype) -
     return (y + update).to(y.dtype)
 
 
+def has_dropout(module: Any, f: Factors) -> bool:
+    return (isinstance(f.dropout, Tensor) or f.dropout > 0) and module.training
+
+
 def _dropout(x: Tensor, rate: float | Tensor) -> Tensor:
     if not x.is_floating_point():
         return x
     if isinstance(rate, Tensor):
         kept = torch.rand_like(x, dtype=torch.float32) >= per_row(rate.detach(), x)
         return torch.where(kept, x * per_row(1 / (1 - rate.detach()), x).to(x.dtype), 0)
-    return F.dropout(x, rate) if rate else x
+    return F.dropout(x, rate)
 
 
 def ungrouped(f: Factors) -> Tensor:

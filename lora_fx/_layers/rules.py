@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._errors import OptionError, UnsupportedError
-from .products import per_row, project
+from .products import cast, per_row, project
 from .quantized import dequantized
 
 
@@ -40,7 +40,7 @@ class Rule:
 
     def down(self, module: Any, x: Tensor, a: Tensor, exact: bool) -> Tensor:
         """Apply `a` to the input, leaving the rank last. `a` and `x` may lead with a row axis."""
-        return project(x.to(a.dtype), a, exact)
+        return project(cast(x, a.dtype), a, exact)
 
     def groups(self, module: Any) -> int:
         return 1

@@ -14,7 +14,7 @@ from .._apply.targets import ALL_LINEAR, Targets
 from .._errors import MismatchError, OptionError, RowError, UnsupportedError, listing, suggest
 from .._torch import assert_in_graph, is_transformed, version
 from .._value.adapter import Adapter, assemble
-from .._value.entries import Entry, pack, tensors_of, unpack, untied, with_fields
+from .._value.entries import Entry, outline, pack, tensors_of, unpack, untied, with_fields
 from .._value.origin import Origin, joined
 from .._value.selection import Selection
 from .._value.validate import float_dtype, positive_int
@@ -32,7 +32,7 @@ class Bank:
         self._origin = origin
         slots = self._tensors[0].shape[0]
         self._names: list[str | None] = [None] * slots
-        self._held: list[refill.Outline | None] = [None] * slots
+        self._held: list[refill.Held | None] = [None] * slots
         self._sources: list[Adapter] = []  # of a differentiable bank
         self._leaves: list[Adapter] = []  # the same, as given: perhaps distributed
         self._versions: list[list[int]] = []
@@ -71,7 +71,7 @@ class Bank:
 
     def __repr__(self) -> str:
         filled = sum(held is not None for held in self._held)
-        return f"Bank({filled} of {len(self)} slots filled, {len(self._layout)} entries)"
+        return f"Bank({filled} of {len(self)} slots filled, {len(outline(self._layout))} entries)"
 
     @property
     def names(self) -> list[str | None]:
@@ -160,7 +160,7 @@ class Bank:
         if problems:
             way_out = "Size the bank for it: see Bank.empty's targets, rank and further keywords."
             raise MismatchError(listing("the adapter does not fit the bank", problems, way_out))
-        self._write(index, writes, name, refill.outline(entries))
+        self._write(index, writes, name, refill.held(entries))
 
     def clear_(self, slot: int | str) -> None:
         """Empty a slot in place. Its rows then get the base's output."""
@@ -176,7 +176,7 @@ class Bank:
         return self._slot(slot)
 
     def _write(
-        self, index: int, writes: refill.Writes, name: str | None, held: refill.Outline | None
+        self, index: int, writes: refill.Writes, name: str | None, held: refill.Held | None
     ) -> None:
         with _NAMES:  # no name leads to a slot that is half written
             self._names[index] = self._held[index] = None
@@ -226,7 +226,7 @@ def _stacked(adapters: Sequence[Adapter]) -> Bank:
     bank = Bank(
         entries, adapters[0].origin if is_transformed() else joined([a.origin for a in adapters])
     )
-    bank._held = [refill.outline(own) for own in resolved]
+    bank._held = [refill.held(own) for own in resolved]
     return bank
 
 

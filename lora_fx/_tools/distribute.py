@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from .._errors import MismatchError, OptionError
-from .._value.adapter import Adapter, as_adapter, assemble, dump_layout
+from .._value.adapter import Adapter, as_adapter, assemble
+from .._value.entries import tensor_names
 from .._value.gather import buckets, gather, shard_like
 
 
@@ -26,9 +27,7 @@ def distribute(adapter: Adapter, mesh: Any, *, shard: bool = False) -> Adapter:
     flags = [trained.get(id(t)) for t in adapter.tensors]
     with torch.no_grad():
         values = [t.detach().to(mesh.device_type, copy=True) for t in gather(adapter).tensors]
-    _require_one_layout(
-        mesh, [dump_layout(adapter.layout), [(t.shape, t.dtype) for t in values], flags]
-    )
+    _require_one_layout(mesh, [adapter.layout, [(t.shape, t.dtype) for t in values], flags])
     _broadcast(mesh, values)
     tensors = []
     for value, requires_grad in zip(values, flags, strict=True):
@@ -74,7 +73,7 @@ class TrainingState:
         self._holder._parameters.update(named)
 
     def _tensors(self) -> dict[str, Tensor]:
-        names = [f"{path}.{name}" for path, _, fields, _ in self.adapter.layout for name in fields]
+        names = tensor_names(self.adapter.layout)
         return {name: t.detach() for name, t in zip(names, self.adapter.tensors, strict=True)}
 
     def state_dict(self) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from .._value.entries import (
 from .padding import pad_tokens, signature
 
 # What an adapter had before padding. By path: its rank or token count, and its tensor fields.
-Outline = dict[str, tuple[int, tuple[str, ...]]]
+Held = dict[str, tuple[int, tuple[str, ...]]]
 # Stacked tensors, each with what goes in the slot.
 Writes = list[tuple[Tensor, Tensor | float]]
 
@@ -33,7 +33,7 @@ def _size(entry: Entry) -> int:
     return entry.ids.shape[-1] if isinstance(entry, Tokens) else 0
 
 
-def outline(entries: Mapping[str, Entry]) -> Outline:
+def held(entries: Mapping[str, Entry]) -> Held:
     return {path: (_size(entry), tuple(tensors_of(entry))) for path, entry in entries.items()}
 
 
@@ -111,10 +111,10 @@ def _trimmed(stacked: Any, slot: int, size: int, fields: tuple[str, ...]) -> Any
     )
 
 
-def read(stored: Mapping[str, Entry], slot: int, held: Outline) -> dict[str, Entry]:
+def read(stored: Mapping[str, Entry], slot: int, sizes: Held) -> dict[str, Entry]:
     """Copies of a slot's entries, without their padding."""
     entries = {}
-    for path, (size, fields) in held.items():
+    for path, (size, fields) in sizes.items():
         entry = _trimmed(stored[path], slot, size, fields)
         if isinstance(entry, Factors):
             entry = entry._replace(dropout=float(entry.dropout))

@@ -1,15 +1,23 @@
 """`Adapter`: an immutable mapping from paths to entries, and a torch pytree."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .._errors import MismatchError, OptionError, listing, suggest
 from .._torch import is_transformed, pytree
-from .entries import Entry, Factors, Layout, is_trained, pack, tensors_of, unpack, with_fields
+from .entries import (
+    Entry,
+    Factors,
+    Layout,
+    is_trained,
+    pack,
+    tensor_names,
+    tensors_of,
+    unpack,
+    with_fields,
+)
 from .origin import Origin
 from .validate import checked
 
@@ -153,24 +161,8 @@ def _keeping_leaf(old: Tensor, new: Tensor) -> Tensor:
     return new.detach().contiguous().requires_grad_(old.requires_grad)
 
 
-def dump_layout(layout: Layout) -> str:
-    return json.dumps(layout, default=lambda dtype: {"dtype": str(dtype).removeprefix("torch.")})
-
-
-def parse_layout(text: str) -> Layout:
-    def freeze(node: Any) -> Any:
-        if isinstance(node, dict):
-            return getattr(torch, node["dtype"])
-        return tuple(map(freeze, node)) if isinstance(node, list) else node
-
-    layout: Layout = freeze(json.loads(text))
-    return layout
-
-
 def _flatten_with_keys(adapter: Adapter) -> tuple[list[tuple[Any, Tensor]], Any]:
-    keys: list[Any] = [
-        pytree.MappingKey(f"{path}.{n}") for path, _, names, _ in adapter.layout for n in names
-    ]
+    keys: list[Any] = [pytree.MappingKey(name) for name in tensor_names(adapter.layout)]
     return list(zip(keys, adapter.tensors, strict=True)), (adapter.layout, adapter.origin)
 
 
@@ -179,7 +171,7 @@ pytree.register_pytree_node(
     lambda adapter: (list(adapter.tensors), (adapter.layout, adapter.origin)),
     lambda tensors, context: assemble(context[0], tensors, context[1]),
     serialized_type_name="lora_fx.Adapter",
-    to_dumpable_context=lambda context: dump_layout(context[0]),
-    from_dumpable_context=lambda text: (parse_layout(text), Origin()),
+    to_dumpable_context=lambda context: context[0],
+    from_dumpable_context=lambda text: (text, Origin()),
     flatten_with_keys_fn=_flatten_with_keys,
 )

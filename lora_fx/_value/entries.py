@@ -1,11 +1,14 @@
 """The four things an adapter can hold for a path, and their flat form."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from .._constant import constant
 
 
 class Factors(NamedTuple):
@@ -49,9 +52,10 @@ class Tied(NamedTuple):
 Entry = Factors | Replacement | Tokens | Tied
 E = TypeVar("E", bound=Entry)
 
-# Per entry: its path, its kind, the fields that are tensors, and the other fields' values.
-# Nested tuples of constants cost Dynamo a single guard.
-Layout = tuple[tuple[str, str, tuple[str, ...], tuple[tuple[str, Any], ...]], ...]
+# As JSON, for each entry: its path, its kind, the fields that are tensors, and the other fields'
+# values. Being one string, a whole layout costs Dynamo one guard.
+Layout = str
+Outline = tuple[tuple[str, str, tuple[str, ...], tuple[tuple[str, Any], ...]], ...]
 
 _KINDS: dict[str, Callable[..., Entry]] = {
     "Factors": Factors,
@@ -83,6 +87,26 @@ def map_tensors(fn: Callable[[Tensor], Tensor], entry: E) -> E:
     return mapped
 
 
+@constant
+def _as_text(entries: Outline) -> Layout:
+    return json.dumps(entries, default=lambda dtype: {"dtype": str(dtype).removeprefix("torch.")})
+
+
+@constant
+def outline(layout: Layout) -> Outline:
+    def freeze(node: Any) -> Any:
+        if isinstance(node, dict):
+            return getattr(torch, node["dtype"])
+        return tuple(map(freeze, node)) if isinstance(node, list) else node
+
+    entries: Outline = freeze(json.loads(layout))
+    return entries
+
+
+def tensor_names(layout: Layout) -> list[str]:
+    return [f"{path}.{name}" for path, _, names, _ in outline(layout) for name in names]
+
+
 def pack(entries: Mapping[str, Entry]) -> tuple[Layout, tuple[Tensor, ...]]:
     """Split entries into their layout and their tensors, in the canonical order."""
     layout = []
@@ -94,12 +118,12 @@ def pack(entries: Mapping[str, Entry]) -> tuple[Layout, tuple[Tensor, ...]]:
         options = tuple((k, v) for k, v in fields if k not in tensors and v is not None)
         layout.append((path, type(entry).__name__, tuple(tensors), options))
         flat.extend(tensors.values())
-    return tuple(layout), tuple(flat)
+    return _as_text(tuple(layout)), tuple(flat)
 
 
 def unpack(layout: Layout, tensors: Iterable[Any]) -> dict[str, Entry]:
     entries, flat, start = {}, tuple(tensors), 0
-    for path, kind, names, options in layout:
+    for path, kind, names, options in outline(layout):
         fields = dict(options)
         for name in names:
             fields[name] = flat[start]

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from .._torch import pytree
-from .adapter import dump_layout, parse_layout
 from .entries import Entry, Layout, unpack
 
 
@@ -24,7 +23,7 @@ class Selection:
         return unpack(self.layout, self.tensors)
 
     def __repr__(self) -> str:
-        return f"Selection(ids={self.ids}, {len(self.layout)} entries)"
+        return f"Selection(ids={self.ids}, {len(self.entries())} entries)"
 
 
 def _flatten(s: Selection) -> tuple[list[Tensor], Any]:
@@ -50,7 +49,7 @@ pytree.register_pytree_node(
     _flatten,
     _unflatten,
     serialized_type_name="lora_fx.Selection",
-    to_dumpable_context=lambda context: [dump_layout(context[0]), *context[1:]],
-    from_dumpable_context=lambda dumped: (parse_layout(dumped[0]), *dumped[1:]),
+    to_dumpable_context=list,
+    from_dumpable_context=tuple,
     flatten_with_keys_fn=_flatten_with_keys,
 )

@@ -1,0 +1,1 @@
+"""lora_fx beside PEFT and Opacus. Run `python -m benchmarks --help`."""

@@ -1,0 +1,72 @@
+"""Compile time from a cold cache, and peak memory. Each figure comes from a new process."""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+from .race import progress, row
+
+# Makes glibc give freed tensors back at once, so that resident memory follows live memory.
+EXACT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "16384", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def start(setting, *arguments, **environment):
+    progress(" ".join(map(str, arguments[:3])))
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.probes",
+        setting.name,
+        setting.device,
+        setting.quick,
+        *arguments,
+    ]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(list(map(str, command)), env=os.environ | environment, **pipes)
+
+
+def result(process):
+    out, err = process.communicate()
+    if process.returncode:
+        raise RuntimeError(err[-3000:])
+    return [float(out.split()[-1])]
+
+
+def first_call(setting):
+    def cold(who, layers):
+        with tempfile.TemporaryDirectory() as cache:
+            return result(start(setting, "first_call", who, layers, TORCHINDUCTOR_CACHE_DIR=cache))
+
+    times = {"ours": cold("whole", 6), "PEFT compiled": cold("peft", 6)}
+    yield row("First compiled call, 6 layers", times, "ours", "PEFT compiled", target=1.0)
+    if not setting.quick:
+        times = {"ours": cold("blocks", 30), "PEFT compiled": cold("peft", 30)}
+        yield row("First call, 30 layers, per block", times, "ours", "PEFT compiled", target=1 / 3)
+
+
+def memory(setting):
+    kinds = ["plain", "peft"] + ([] if setting.quick else ["nf4", "int8"])
+    peaks = {
+        kind: result(start(setting, "training_memory", kind, **EXACT_MEMORY)) for kind in kinds
+    }
+    peaks["PEFT"], peaks["unquantized"] = peaks["peft"], peaks["plain"]
+    yield row("Peak memory, training, 1 x 64", peaks, "plain", "PEFT", unit="MiB")
+    for kind in kinds[2:]:
+        yield row(f"Peak memory, {kind} base", peaks, kind, "unquantized", unit="MiB")
+
+
+def sharded_memory(setting):
+    """FSDP2 over gloo on the CPU, whatever the device; each step runs both on and off."""
+    peaks = {}
+    for size in (1,) if setting.quick else (1, 2, 4):
+        with tempfile.TemporaryDirectory() as folder:
+            ranks = [
+                start(setting, "sharded_memory", rank, size, folder, **EXACT_MEMORY)
+                for rank in range(size)
+            ]
+            peaks[size] = max(map(result, ranks))
+        samples = {"ours": peaks[size], "world size 1": peaks[1]}
+        yield row(
+            f"Peak memory a rank, world size {size}", samples, "ours", "world size 1", unit="MiB"
+        )

@@ -1,0 +1,111 @@
+"""Measurements that each need a process to themselves. Each prints one number."""
+
+import gc
+import re
+import sys
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from torch import distributed as dist
+
+import lora_fx as lx
+
+from .setting import Setting, with_peft
+from .training import row_losses
+
+
+@torch.no_grad()
+def first_call(setting, who, layers):
+    """Seconds. A trivial graph goes first, to pay for what any process's first compile does."""
+    setting.compile(lambda x: (x + 1).sum())(torch.ones(64, device=setting.device))
+    model, ids = setting.model(int(layers)), setting.ids(1, 1)
+    (adapter,) = setting.adapters(model, 1)
+    if who == "blocks":
+        lx.compile_blocks(model, fullgraph=True, **setting.compile_options())
+    forward = with_peft(model, [adapter]) if who == "peft" else lx.functional(model)
+    forward = forward if who == "blocks" else setting.compile(forward)
+    start = time.perf_counter()
+    forward(ids) if who == "peft" else forward(adapter, ids)
+    return time.perf_counter() - start
+
+
+def _status(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def _peak(setting, model, step):
+    """MiB: the weights that the model holds, plus the most that a step adds to the process."""
+    tensors = {}
+    for parameter in model.parameters():
+        local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+        inner = [getattr(local, name) for name in getattr(local, "tensor_data_names", ())]
+        for t in inner or [
+            local,
+            *getattr(getattr(local, "quant_state", None), "__dict__", {}).values(),
+        ]:
+            if isinstance(t, torch.Tensor):
+                tensors[t.data_ptr()] = t.nbytes
+    step()  # pages the weights in, and lets libraries set up their workspaces
+    gc.collect()
+    if setting.device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return torch.cuda.max_memory_allocated() / 2**20
+    Path("/proc/self/clear_refs").write_text("5")  # Linux: reset the high-water mark
+    before = _status("VmRSS")
+    step()
+    return sum(tensors.values()) / 2**20 + _status("VmHWM") - before
+
+
+def training_memory(setting, who):
+    options = {}
+    if who == "nf4":
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4"
+        )
+    elif who == "int8":
+        from torchao.quantization import Int8WeightOnlyConfig
+
+        options["quantization_config"] = transformers.TorchAoConfig(Int8WeightOnlyConfig())
+    model = setting.model(
+        None, **options | ({"device_map": setting.device} if options else {})
+    ).train()
+    (adapter,), ids = setting.adapters(model, 1), setting.ids(1, 64)
+    if who == "peft":
+        model = with_peft(model, [adapter])
+        return _peak(setting, model, lambda: row_losses(model(ids)).sum().backward())
+    bound = lx.bind(model, adapter)
+    return _peak(setting, bound, lambda: row_losses(bound(ids)).sum().backward())
+
+
+def sharded_memory(setting, rank, size, folder):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    setting.device = "cpu"
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=int(size))
+    mesh, model, ids = (
+        init_device_mesh("cpu", (int(size),)),
+        setting.model(None),
+        setting.ids(1, 64),
+    )
+    adapter = lx.distribute(setting.adapters(model, 1)[0], mesh, shard=True)
+    blocks = [m for m in model.modules() if type(m).__name__ in model._no_split_modules]
+    for unit in (*blocks, model.get_input_embeddings(), model):
+        fully_shard(unit, mesh=mesh)
+    forward = lx.functional(model)
+
+    def step():
+        off = row_losses(forward(adapter, ids, enabled=False))
+        (row_losses(forward(adapter, ids)) - off).sum().backward()
+
+    peak = _peak(setting, model, step)
+    dist.destroy_process_group()
+    return peak
+
+
+if __name__ == "__main__":
+    name, device, quick, probe, *arguments = sys.argv[1:]
+    print(globals()[probe](Setting(name, device, quick == "True"), *arguments))

@@ -1,0 +1,188 @@
+"""Inference: one token at a time, many adapters at once, and whole generations."""
+
+import torch
+import transformers
+
+import lora_fx as lx
+from lora_fx.testing import GraphCount
+
+from .race import race, row
+from .setting import serving_bank, with_peft
+
+FLOOR = "compiled base"
+
+
+@torch.no_grad()
+def decode(setting):
+    model, ids = setting.model(), setting.ids(1, 1)
+    (adapter,) = setting.adapters(model, 1)
+    base, forward = setting.compile(model), setting.compile(lx.functional(model))
+    theirs = setting.compile(with_peft(model, [adapter], hotswap=True))
+    contestants = {
+        FLOOR: lambda: base(ids)[0],
+        "off": lambda: forward(adapter, ids, enabled=False)[0],
+        "on": lambda: forward(adapter, ids)[0],
+        "PEFT compiled": lambda: theirs(ids)[0],
+    }
+    times = race(setting, contestants, [(FLOOR, "off"), ("on", "PEFT compiled")])
+    yield row("Off, 1 x 1", times, "off", FLOOR, target=1.02)
+    yield row("One adapter, 1 x 1", times, "on", FLOOR, ["PEFT compiled"], 1.10)
+
+
+@torch.no_grad()
+def eager(setting):
+    model, ids = setting.model(), setting.ids(1, 1)
+    (adapter,) = setting.adapters(model, 1)
+    forward, theirs = lx.functional(model), with_peft(model, [adapter])
+    contestants = {
+        "eager base": lambda: model(ids)[0],
+        "ours": lambda: forward(adapter, ids)[0],
+        "eager PEFT": lambda: theirs(ids)[0],
+    }
+    times = race(setting, contestants, [("ours", "eager PEFT")], seconds=5)
+    yield row("One adapter, 1 x 1, eager", times, "ours", "eager PEFT", ["eager base"], 1.0)
+
+
+@torch.no_grad()
+def bank(setting):
+    model, ids = setting.model(), setting.ids(32, 1)
+    count, draw = len(ids), torch.Generator().manual_seed(0)
+    adapters = setting.adapters(model, count)
+    mixes = {
+        "all different": torch.arange(count),
+        "uniform": torch.randint(count, (count,), generator=draw),
+        "skewed": torch.multinomial(
+            torch.arange(1.0, count + 1) ** -1.5, count, True, generator=draw
+        ),
+        "all the same": torch.zeros(count, dtype=torch.long),
+    }
+    banks = {
+        name: serving_bank(model, adapters, count, getattr(torch, name))
+        for name in ("float32", "bfloat16")
+    }
+    base, forward, theirs = (
+        setting.compile(model),
+        setting.compile(lx.functional(model)),
+        with_peft(model, adapters),
+    )
+    broken = setting.compile(theirs, fullgraph=False)
+    for mix, slots in mixes.items():
+        names = [str(slot) for slot in slots.tolist()]
+        contestants = {FLOOR: lambda: base(ids)[0]}
+        contestants |= {
+            k: lambda b=b, s=slots: forward(b.select(s), ids)[0] for k, b in banks.items()
+        }
+        peers = {"PEFT eager": lambda names=names: theirs(ids, adapter_names=names)[0]}
+        if mix == "all different" and not setting.quick:
+            peers["PEFT compiled"] = lambda names=names: broken(ids, adapter_names=names)[0]
+        times = race(setting, contestants | peers, [(*banks, *peers)], limit=3e-2)
+        first = mix == "all different"
+        yield row(
+            f"32 adapters, 32 x 1, {mix}", times, "float32", FLOOR, peers, 1.25 if first else None
+        )
+        yield row(
+            f"32 adapters, {mix}, bf16 bank",
+            times,
+            "bfloat16",
+            FLOOR,
+            peers,
+            1.15 if first else None,
+        )
+
+    large = serving_bank(model, adapters, 10 * count, torch.bfloat16)
+    slots = mixes["all different"]
+    spread = slots + count * torch.randint(10, (count,), generator=draw)
+    contestants = {
+        "32 slots": lambda: forward(banks["bfloat16"].select(slots), ids)[0],
+        "320 slots": lambda: forward(large.select(spread), ids)[0],
+    }
+    yield row(
+        "Ten times the slots", race(setting, contestants, [contestants], 5), "320 slots", "32 slots"
+    )
+
+
+@torch.no_grad()
+def swaps(setting):
+    """Counts graphs only, so it needs no code generation."""
+    model, ids = setting.model(layers=1), setting.ids(1, 1)
+    forward = torch.compile(lx.functional(model), backend="eager", fullgraph=True)
+    graphs, (adapter,) = GraphCount(), setting.adapters(model, 1)
+    for i in range(setting.size(1000)):
+        forward(lx.scale(adapter, 1 + i / 1000), ids)
+    counts = {"ours": [graphs.count], "one graph": [1]}
+    theirs = with_peft(model, setting.adapters(model, setting.size(12)))
+    compiled, graphs = torch.compile(theirs, backend="eager"), GraphCount()
+    for name in theirs.peft_config:
+        theirs.set_adapter(name)
+        compiled(ids)
+    counts["PEFT set_adapter, 12 adapters"] = [graphs.count]
+    yield row(
+        "Graphs for 1,000 adapters", counts, "ours", "one graph", list(counts)[2:], 1, "graphs"
+    )
+
+
+@torch.no_grad()
+def generate(setting):
+    """The whole model with a static KV cache and a compiled decode step."""
+    model, new = setting.model(layers=None, head=True), setting.size(48)
+    config = transformers.CompileConfig(
+        fullgraph=True, **{"mode": None} | setting.compile_options()
+    )
+    config._compile_all_devices = True
+    plain = {"max_new_tokens": new, "min_new_tokens": new, "do_sample": False, "pad_token_id": 0}
+    static = plain | {"cache_implementation": "static", "compile_config": config}
+    adapters = setting.adapters(model, setting.size(32))
+
+    def compare(title, ids, bound, peers):
+        calls = {FLOOR: (model, static), "ours": (bound, static), **peers}
+        contestants = {k: lambda m=m, o=o: m.generate(ids, **o) for k, (m, o) in calls.items()}
+        # Near ties can part two runs' tokens for good, so agreement is judged on the first logits.
+        for name, (theirs, options) in peers.items():
+            names = {k: v for k, v in options.items() if k == "adapter_names"}
+            lx.testing.assert_near(
+                bound(ids).logits.float(), theirs(ids, **names).logits.float(), 8e-2, name
+            )
+        result = row(title, race(setting, contestants, seconds=15), "ours", FLOOR, peers)
+        return result | {"tokens": len(ids) * new}
+
+    one = with_peft(model, adapters[:1], hotswap=True)
+    yield compare(
+        "Generate, one adapter",
+        setting.ids(1, 16),
+        lx.bind(model, adapters[0]),
+        {"PEFT compiled": (one, static)},
+    )
+    ids, many = setting.ids(32, 16), with_peft(model, adapters)
+    rows = serving_bank(model, adapters, len(ids), torch.bfloat16).select(torch.arange(len(ids)))
+    peers = {"PEFT eager": (many, plain | {"adapter_names": list(many.peft_config)})}
+    yield compare("Generate, 32 adapters, bf16 bank", ids, lx.bind(model, rows), peers)
+
+
+@torch.no_grad()
+def growth(setting):
+    """One adapter at ten times the rank, tokens and layers. Compiled per block, as is the floor."""
+
+    def run(layers, rank, tokens):
+        model, ids = setting.model(layers), setting.ids(1, tokens)
+        lx.compile_blocks(model, fullgraph=True, **setting.compile_options())
+        forward, (adapter,) = lx.functional(model), setting.adapters(model, 1, rank)
+        return lambda: forward(adapter, ids)[0], lambda: model(ids)[0]
+
+    sizes = {
+        "start": (3, 16, 32),
+        "rank": (3, 160, 32),
+        "tokens": (3, 16, 320),
+        "layers": (30, 16, 32),
+    }
+    contestants = {}
+    for name, size in sizes.items():
+        contestants[name], contestants[f"base at ten times the {name}"] = run(*size)
+    times = race(setting, contestants)
+    against = "3 layers, rank 16, 32 tokens"
+    for name in list(sizes)[1:]:
+        samples = {
+            "ours": times[name],
+            against: times["start"],
+            "base alone": times[f"base at ten times the {name}"],
+        }
+        yield row(f"Ten times the {name}", samples, "ours", against, ["base alone"])

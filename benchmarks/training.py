@@ -1,0 +1,133 @@
+"""Training: one adapter, many at once, per-example gradients, and what backward keeps."""
+
+import opacus
+import torch
+
+import lora_fx as lx
+
+from .race import race, row
+from .serving import FLOOR
+from .setting import peft_factors, with_peft
+
+
+def row_losses(output):
+    return output[0][..., ::7].float().square().mean((1, 2))
+
+
+def gradients(output, tensors):
+    return list(torch.autograd.grad(row_losses(output).sum(), tensors))
+
+
+def train(setting):
+    """Forward and backward. Everyone, the floor too, carries the gradient back to the input."""
+    model = setting.model()
+    x = model.get_input_embeddings()(setting.ids(4, 256)).requires_grad_()
+    (adapter,) = setting.adapters(model, 1)
+    wrapped = with_peft(model, [adapter])
+    base, forward, theirs = map(setting.compile, (model, lx.functional(model), wrapped))
+    contestants = {
+        FLOOR: lambda: gradients(base(inputs_embeds=x), [x]),
+        "ours": lambda: gradients(forward(adapter, inputs_embeds=x), [x, *adapter.parameters()]),
+        "PEFT compiled": lambda: gradients(
+            theirs(inputs_embeds=x), [x, *peft_factors(wrapped, adapter)]
+        ),
+    }
+    times = race(setting, contestants, [("ours", "PEFT compiled")], seconds=30)
+    yield row("Train one adapter, 4 x 256", times, "ours", FLOOR, ["PEFT compiled"], 1.07)
+
+
+def train_many(setting):
+    model, ids = setting.model(), setting.ids(16, 32)
+    adapters, slots = setting.adapters(model, len(ids)), torch.arange(len(ids))
+    trained = [t for adapter in adapters for t in adapter.parameters()]
+    several, single = with_peft(model, adapters), with_peft(model, adapters[:1], hotswap=True)
+    eager, swapped = lx.functional(model), peft_factors(single, adapters[0])
+    forward, hot = setting.compile(eager), setting.compile(single)
+
+    def in_turn():
+        grads = []
+        for i, adapter in enumerate(adapters):
+            several.set_adapter(str(i))
+            grads += gradients(several(ids[i : i + 1]), peft_factors(several, adapter, i))
+        return grads
+
+    def hotswapped():
+        grads = []
+        for i, adapter in enumerate(adapters):
+            for theirs, mine in zip(swapped, adapter.parameters(), strict=True):
+                theirs.data.copy_(mine.data)
+            grads += [g.clone() for g in gradients(hot(ids[i : i + 1].clone()), swapped)]
+        return grads
+
+    contestants = {
+        "eager": lambda: gradients(eager(lx.stack(adapters).select(slots), ids), trained),
+        "compiled": lambda: gradients(forward(lx.stack(adapters).select(slots), ids), trained),
+        "PEFT in turn": in_turn,
+        "PEFT hotswapped": hotswapped,
+    }
+    times = race(setting, contestants, [contestants], seconds=20)
+    yield row(
+        "Train 16 adapters, 1 x 32 each",
+        times,
+        "compiled",
+        "PEFT in turn",
+        ["PEFT hotswapped"],
+        1 / 3,
+    )
+    yield row("Train 16 adapters, eager", times, "eager", "PEFT in turn")
+
+
+def per_example(setting):
+    model, ids = setting.model(), setting.ids(16, 64)
+    (adapter,) = setting.adapters(model, 1)
+    plain, hooked = with_peft(model, [adapter]).train(), with_peft(model, [adapter]).train()
+    sampled, eager = opacus.GradSampleModule(hooked, loss_reduction="sum"), lx.functional(model)
+
+    def ours(forward):
+        grads = lx.per_example_grads(lambda a, ids: row_losses(forward(a, ids)), adapter, ids)
+        return list(grads.parameters())
+
+    def with_opacus():
+        sampled.zero_grad(set_to_none=True)
+        row_losses(sampled(ids)).sum().backward()
+        return [t.grad_sample for t in peft_factors(hooked, adapter)]
+
+    forward = setting.compile(eager)
+    contestants = {
+        "plain PEFT step": lambda: gradients(plain(ids), peft_factors(plain, adapter)),
+        "eager": lambda: ours(eager),
+        "compiled": lambda: ours(forward),
+        "Opacus": with_opacus,
+    }
+    times = race(setting, contestants, [("Opacus", "eager", "compiled")], seconds=25)
+    yield row(
+        "Per-example gradients, 16 x 64, eager", times, "eager", "plain PEFT step", ["Opacus"], 1.0
+    )
+    yield row("Per-example gradients, compiled", times, "compiled", "plain PEFT step", ["Opacus"])
+
+
+def saved(setting):
+    """Bytes of distinct storage that autograd keeps, apart from the weights themselves."""
+    model, ids = setting.model(dtype=torch.bfloat16), setting.ids(2, 256)
+    (adapter,) = setting.adapters(model, 1)
+    theirs = with_peft(model, [adapter])
+    weights = [*model.parameters(), *theirs.parameters(), *adapter.tensors]
+
+    def mebibytes(fn):
+        kept = {}
+
+        def pack(t):
+            kept[t.untyped_storage().data_ptr()] = t
+            return t
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+            fn()
+        for weight in weights:
+            kept.pop(weight.untyped_storage().data_ptr(), None)
+        return [sum(t.untyped_storage().nbytes() for t in kept.values()) / 2**20]
+
+    sizes = {
+        "ours": mebibytes(lambda: lx.functional(model)(adapter, ids)),
+        "PEFT": mebibytes(lambda: theirs(ids)),
+    }
+    yield row("Saved for backward, bf16, 2 x 256", sizes, "ours", "PEFT", target=0.62, unit="MiB")
