@@ -63,7 +63,5 @@ def row(workload, samples, ours, against, peers=(), target=None, unit="s"):
     result |= {"ours": _ratio(samples[ours], samples[against])}
     result["peers"] = {name: _ratio(samples[name], samples[against]) for name in peers}
     peers = "".join(f", {name} {peer['ratio']:.3f}" for name, peer in result["peers"].items())
-    progress(
-        f"{workload}: {result['ours']['ratio']:.3f} x {against} ({result['reference']:.4g} {unit}){peers}"
-    )
+    progress(f"{workload}: {result['ours']['ratio']:.3f} x {against}{peers}")
     return result

@@ -52,10 +52,9 @@ def table(rows):
         peers = "; ".join(
             f"{name} {peer['ratio']:.2f}x{rate(peer)}" for name, peer in row["peers"].items()
         )
+        mine = f"{ours['ratio']:.3f}x{spread}{rate(ours)}"
         against = f"{row['against']}, {_amount(row['reference'], row)}"
-        lines.append(
-            f"| {row['workload']} | {against} | {ours['ratio']:.3f}x{spread}{rate(ours)} | {target} | {peers} |"
-        )
+        lines.append(f"| {row['workload']} | {against} | {mine} | {target} | {peers} |")
     return "\n".join(lines)
 
 

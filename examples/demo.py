@@ -60,7 +60,7 @@ with torch.no_grad(), max_graphs(2) as graphs:
             difference = max(difference, (logits - expected).abs().max().item())
             if turn == 0:
                 print(
-                    f"  {name}: first call {seconds[name][0]:.2f} s, {graphs.count} graph(s) so far",
+                    f"  {name}: first call {seconds[name][0]:.2f} s, {graphs.count} graph(s)",
                     flush=True,
                 )
 

@@ -223,9 +223,8 @@ def _stacked(adapters: Sequence[Adapter]) -> Bank:
         if active is not None:
             fields["active"] = torch.tensor(active, device=column[0][0].device)
         entries[path] = with_fields(column[0], fields)
-    bank = Bank(
-        entries, adapters[0].origin if is_transformed() else joined([a.origin for a in adapters])
-    )
+    origins = [adapter.origin for adapter in adapters]
+    bank = Bank(entries, origins[0] if is_transformed() else joined(origins))
     bank._held = [refill.held(own) for own in resolved]
     return bank
 

@@ -52,6 +52,8 @@ def padded(path: str, column: Sequence[Any]) -> tuple[list[Any], list[bool] | No
 
     The flags, if any, tell which have the part that zeros cannot stand for: a magnitude or a value.
     """
+    if _are_alike(column):  # as in each step of a sweep
+        return list(column), None
     present = [entry for entry in column if entry is not None]
     require_alike(path, present)
     blank = map_tensors(torch.zeros_like, present[0])
@@ -64,6 +66,17 @@ def padded(path: str, column: Sequence[Any]) -> tuple[list[Any], list[bool] | No
     dtype, trained = _widest([r.value for r in present]), any(r.trained for r in present)
     values = [Replacement((blank if r is None else r).value.to(dtype), trained) for r in column]
     return values, [r is not None for r in column]
+
+
+def _are_alike(column: Sequence[Any]) -> bool:
+    """Whether these are all bare factors that need no padding."""
+    kinds = []
+    for f in column:
+        bare = isinstance(f, Factors) and f.magnitude is None and f.bias is None
+        if not bare or isinstance(f.dropout, Tensor):
+            return False
+        kinds.append((f.a.shape, f.b.shape, f.a.dtype, f.a.device, f.dropout, f.compute_dtype))
+    return all(kind == kinds[0] for kind in kinds)
 
 
 def pad_tokens(tokens: Tokens, count: int, dtype: torch.dtype) -> Tokens:

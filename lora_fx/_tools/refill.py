@@ -21,7 +21,7 @@ from .._value.entries import (
 )
 from .padding import pad_tokens, signature
 
-# What an adapter had before padding. By path: its rank or token count, and its tensor fields.
+# What an adapter had before padding. By path: its rank or token count, and its optional parts.
 Held = dict[str, tuple[int, tuple[str, ...]]]
 # Stacked tensors, each with what goes in the slot.
 Writes = list[tuple[Tensor, Tensor | float]]
@@ -33,8 +33,12 @@ def _size(entry: Entry) -> int:
     return entry.ids.shape[-1] if isinstance(entry, Tokens) else 0
 
 
+def _optional(entry: Entry) -> tuple[str, ...]:
+    return tuple([k for k in ("magnitude", "bias") if getattr(entry, k, None) is not None])
+
+
 def held(entries: Mapping[str, Entry]) -> Held:
-    return {path: (_size(entry), tuple(tensors_of(entry))) for path, entry in entries.items()}
+    return {path: (_size(entry), _optional(entry)) for path, entry in entries.items()}
 
 
 def empty_slots(entry: Any, slots: int) -> Any:

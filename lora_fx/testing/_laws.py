@@ -13,7 +13,7 @@ from .._apply.functional import functional
 from .._errors import LoraError
 from .._tools.bank import stack
 from .._tools.compare import distance, gradients, outputs_of, probe_loss, tolerance
-from .._torch import pytree
+from .._torch import pytree, version
 from .._value.adapter import Adapter
 from .._value.entries import Factors, Tied
 from ._dense import dense_model, randomized
@@ -112,11 +112,11 @@ def _state(model: nn.Module, adapter: Adapter) -> list[Any]:
         )
     for t in (*model.parameters(), *adapter.tensors):
         values = (
-            t.detach().cpu().double().numpy().tobytes()
+            hash(tuple(t.flatten()[:: 1 + t.numel() // 1000].tolist()))
             if type(t) in (Tensor, nn.Parameter)
             else None
         )
-        state.append((id(t), t.dtype, t.requires_grad, values))
+        state.append((id(t), t.dtype, t.requires_grad, version(t), values))
     return state
 
 

@@ -1,0 +1,115 @@
+"""What lora_fx assumes of torch's private parts. A failure here means that torch has changed.
+
+FSDP's are pinned by test_distributed.py, and torchao's by test_training.py.
+"""
+
+import ast
+import dis
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from scalars import P, chain, compiled, one, unit
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint
+
+import lora_fx as lx
+from lora_fx import _torch
+from lora_fx._apply.tree import unwrap
+from lora_fx.testing import max_graphs
+
+PACKAGE = Path(lx.__file__).parent
+
+
+def test_a_module_keeps_its_parts_in_these_tables():
+    layer = nn.BatchNorm1d(1)
+    state = vars(nn.Sequential(layer))
+    assert (state["_modules"], list(layer._parameters)) == ({"0": layer}, ["weight", "bias"])
+    assert "running_mean" in layer._buffers.keys() - layer._non_persistent_buffers_set
+    assert isinstance(layer, _torch.BatchNorm)
+    assert isinstance(nn.InstanceNorm1d(1), _torch.RunningNorm)
+
+
+def test_where_wrappers_keep_what_they_wrap():
+    layer = unit()
+    assert unwrap(torch.compile(checkpoint_wrapper(layer))) is layer
+    layer.compile()
+    assert _torch.COMPILED_CALL in vars(layer)
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_every_kind_of_hook_runs(kind):
+    model, calls = chain(), []
+    getattr(model[0], f"register_{kind}_hook")(lambda *_: calls.append(kind))
+    lx.functional(model)(P(), one().requires_grad_()).backward()
+    assert calls == [kind]
+
+
+def test_dynamo_does_not_replay_a_swap_that_was_undone():
+    """If it did, other threads would see the model's tables being rewritten."""
+    forward = lx.functional(chain())
+    compiled(forward)(P(), one())
+    (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(type(forward).forward.__code__)
+    used = {(i.opname, i.argval) for i in dis.get_instructions(entry.code)}
+    assert not [
+        pair
+        for pair in used
+        if pair[0] in ("STORE_ATTR", "STORE_SUBSCR") or pair[1] in ("clear", "update")
+    ]
+
+
+def test_a_marked_function_is_inlined_but_starts_no_graph():
+    double = _torch.never_a_graph(callees=True)(lambda x: 2 * x)
+
+    def broken(x):
+        try:
+            torch._dynamo.graph_break()
+            return double(x)
+        finally:
+            pass
+
+    with max_graphs(0):
+        torch.compile(broken, backend="eager")(one())
+    with max_graphs(1) as graphs:
+        assert compiled(lambda x: double(x), "eager")(one()).item() == 2
+    assert graphs.count == 1
+
+
+def test_the_probes_of_torchs_state():
+    t, seen = one(), []
+    assert [_torch.version(t), _torch.version(t.add_(1))] == [0, 1]
+    torch.vmap(lambda x: seen.append(_torch.is_transformed()) or x)(t)
+    for x in (one(), one().requires_grad_()):
+        checkpoint(
+            lambda x: seen.append(_torch.in_dead_checkpoint()) or x * 2, x, use_reentrant=True
+        )
+    assert (seen, _torch.is_transformed(), _torch.in_dead_checkpoint()) == (
+        [True, True, False],
+        False,
+        False,
+    )
+    with pytest.raises(RuntimeError, match="because"):
+        _torch.assert_in_graph(torch.tensor(False), "because")
+
+
+def test_imports_run_one_way():
+    order = ["_value", "_layers", "_apply", "_files", "_tools", "testing", "cli"]
+    for level, folder in enumerate(order):
+        for path in (PACKAGE / folder).glob("*.py"):
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.ImportFrom) and node.level == 2 and node.module:
+                    assert node.module.split(".")[0] not in order[level + 1 :], path
+
+
+def test_importing_needs_no_extra_and_sets_no_option():
+    program = """
+import sys, torch, torch._dynamo.config as dynamo, torch._inductor.config as inductor
+before = dynamo.get_config_copy(), inductor.get_config_copy()
+import lora_fx; lora_fx.init
+assert before == (dynamo.get_config_copy(), inductor.get_config_copy())
+assert not {"transformers", "peft", "opacus", "hypothesis", "huggingface_hub"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
