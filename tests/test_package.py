@@ -29,7 +29,7 @@ def run(*command, cwd):
 
 
 def link_requirements(name, site, seen):
-    """Lend the new environment this one's copies of what `name` needs, to save downloading torch."""
+    """Lend the new environment this one's copies of what `name` needs, to save a download."""
     for requirement in map(Requirement, importlib.metadata.requires(name) or ()):
         extras = seen.get(name, ()) or [""]
         if requirement.name in seen or (

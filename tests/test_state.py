@@ -186,6 +186,14 @@ def test_a_layer_reached_through_a_list_or_a_closure():
     assert torch.compile(lx.functional(model), backend="eager")(P("fc"), one()).item() == 9
 
 
+def test_a_layers_replaced_forward_is_run_or_refused():
+    model = chain()
+    model[0].forward = lambda x: 10 * x
+    assert (lx.functional(model)(P(), one()).item(), lx.bind(model, P())(one()).item()) == (12, 12)
+    with pytest.raises(lx.UnsupportedError, match="forward replaced"):
+        lx.functional(model)(lx.init(model, None, full="0"), one())
+
+
 def test_a_forward_that_cannot_be_redirected_is_refused():
     model = chain()
     model.forward = torch.neg

@@ -86,13 +86,27 @@ class Layer:
         route = self.route
         if not self.cls._lora_fx_linear or route.stacked or route.on is not None:
             return False
-        return isinstance(own, Factors) and simple.applies(self.module, own)
+        return isinstance(own, Factors) and simple.applies(self.module, own) and not self._patched()
+
+    def _patched(self) -> bool:
+        """Whether the module has been given a forward of its own, other than accelerate's."""
+        state = self.module.__dict__
+        name = INNER if self.cls._lora_fx_bound else "forward"
+        return name in state and "_hf_hook" not in state
+
+    def _refuse_patched(self) -> None:
+        if self._patched():
+            raise UnsupportedError(
+                f"{self.place.path!r} has had its forward replaced, so the adapter's tensors "
+                "cannot reach it: give it a class of its own, or leave it out of the adapter"
+            )
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rule, own = self.cls._lora_fx_rule, self.parts.get("")
         if rule is None or not self._is_known():
             return self._own_forward(self.names, args, kwargs)
         if rule.name == "attention":
+            self._refuse_patched()
             extra = self._for_all_rows("bias_k"), self._for_all_rows("bias_v")
             return attend(self.module, self._project, extra, *args, **kwargs)
         if not args:
@@ -205,6 +219,7 @@ class Layer:
         """The forward of the module's class, with the adapter's version of `names`."""
         if not names:
             return bare_forward(self.module, self.cls._lora_fx_bound, args, kwargs)
+        self._refuse_patched()
         replaced = [name for name in self.parts if name]
         is_leaf = all(name == SLOTS for name in self.module._modules)
         if self.route.marker is None or not replaced:
@@ -306,11 +321,8 @@ class Layer:
             return cast(Tensor, value)
         rule, entry = self.cls._lora_fx_rule, self.route.pick(own)
         merged: Tensor = folded(rule, self.module, name, value, entry)
-        if merged is value:
-            return merged
-        if value is None:
-            return select(self.route.on, merged.to(self._weight().dtype), 0)
-        return select(self.route.on, merged.to(value.dtype), value)
+        dtype = (self._weight() if value is None else value).dtype
+        return select(self.route.on, merged.to(dtype), 0 if value is None else value)
 
 
 def folded(rule: Any, module: Any, name: str, value: Any, entry: Entry) -> Any:

@@ -26,7 +26,7 @@ def applies(module: Any, f: Factors) -> bool:
         return False
     own = module._parameters
     plain = type(own.get("weight")) is nn.Parameter and "bias" in own
-    return plain and "forward" not in module.__dict__ and not has_dropout(module, f)
+    return plain and not has_dropout(module, f)
 
 
 def adapted(module: Any, f: Factors, x: Tensor) -> Tensor:
