@@ -143,6 +143,20 @@ def test_positions_are_not_taken_for_rows():
     bank = lx.stack([lx.init(model.requires_grad_(False), "place")] * 2)
     with pytest.raises(lx.RowError):
         lx.functional(model)(bank.select([0, 1]), torch.ones(2, 2, 1))
+    model.place = nn.Embedding(6, 1)
+    bank = lx.stack([lx.init(model.requires_grad_(False), "place")] * 2)
+    with pytest.raises(lx.RowError):
+        lx.functional(model, row_axis=0)(bank.select([0, 1]), torch.ones(2, 6, 1))
+
+
+def test_learned_queries_are_not_taken_for_rows():
+    model = Wrapper(lambda m, x: x @ m.fc(2 * m.queries).T, fc=unit())
+    model.queries = nn.Parameter(one(2), requires_grad=False)
+    with pytest.raises(lx.RowError):
+        lx.functional(model)(lx.stack([P("fc"), Q("fc")]).select([0, 1]), one(2))
+    x = torch.tensor([[1.0], [3.0]])
+    each = lx.per_example_grads(lambda a, x: lx.functional(model)(a, x).sum(1), P("fc"), x)
+    assert values(each["fc"].b) == [4, 12]
 
 
 def test_torchs_time_first_transformer_needs_no_declaration():

@@ -134,6 +134,26 @@ def test_bound_and_functional_models_copy(duplicate):
     assert duplicate(lx.functional(chain()))(P(), one()).item() == 3
 
 
+def test_an_inner_model_takes_the_switch():
+    model, inputs = build("llama"), batch("llama")
+    bound = lx.bind(model, randomized(lx.init(model)))
+    assert_near(bound.model(**inputs, enabled=False), model.model(**inputs), 0)
+
+
+def test_a_state_dict_carries_the_scale():
+    bound = lx.bind(chain(), lx.init(chain(), rank=1, alpha=5))
+    bound.load_state_dict(lx.bind(chain(), P()).state_dict())
+    assert bound(one()).item() == 3
+
+
+def test_slicing_and_replacing_layers():
+    bound = lx.bind(chain(2), P("0", "1"))
+    assert bound[:1](one()).item() == 3
+    bound[1] = unit()
+    with pytest.raises(lx.MismatchError, match="replaced after"):
+        bound(one())
+
+
 def test_binding_nothing_is_the_base():
     bound = lx.bind(chain(), None)
     assert (bound(one()).item(), bound.adapter) == (1, None)

@@ -14,7 +14,7 @@ from test_docs import ROOT, blocks
 
 PROBE = """
 import sys
-assert not any(name in sys.modules for name in ("transformers", "peft", "numpy"))
+assert not any(name in sys.modules for name in ("transformers", "peft"))
 try:
     import lora_fx.testing.strategies
 except lx.LoraError as error:

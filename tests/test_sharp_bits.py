@@ -57,6 +57,23 @@ def test_outside_a_forward_a_bound_weight_is_the_bases():
     )
 
 
+def test_a_cached_activation_is_the_models_own_state():
+    def run(m, x):
+        m.cached = m.fc(x) if m.cached is None else m.cached
+        return m.cached
+
+    model = Wrapper(run, fc=unit())
+    model.cached = None
+    assert (lx.functional(model)(P("fc"), one()).item(), model(one()).item()) == (3, 3)
+
+
+@pytest.mark.parametrize(("assign", "expected"), [(True, 1), (False, 5)])
+def test_loading_into_a_bound_model(assign, expected):
+    model = chain()
+    lx.bind(model, P()).load_state_dict({"0.weight": 5 * one()}, strict=False, assign=assign)
+    assert model(one()).item() == expected
+
+
 def test_sharing_a_layer_afterwards_needs_a_new_function():
     model = chain(2)
     forward = lx.functional(model)

@@ -1,7 +1,9 @@
 """No hidden state: several adapters at once, threads, recomputation, and odd module trees."""
 
 import threading
+from collections import OrderedDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import accelerate
 import pytest
@@ -184,6 +186,42 @@ def test_a_layer_reached_through_a_list_or_a_closure():
     assert lx.functional(model)(P("fc"), one()).item() == 9
     assert lx.bind(model, P("fc"))(one()).item() == 9
     assert torch.compile(lx.functional(model), backend="eager")(P("fc"), one()).item() == 9
+
+
+@pytest.mark.parametrize("holder", [OrderedDict, namedtuple("Pair", "fc"), SimpleNamespace])
+def test_a_layer_reached_through_a_record(holder):
+    model = Wrapper(
+        lambda m, x: (m.held["fc"] if holder is OrderedDict else m.held.fc)(x), fc=unit()
+    )
+    model.held, p = holder(fc=model.fc), P("fc")
+    outputs = [lx.functional(model)(p, one()), lx.bind(model, p)(one()), lx.merge(model, p)(one())]
+    assert [y.item() for y in (*outputs, model(one()))] == [3, 3, 3, 1]
+
+
+def test_tensors_that_a_module_derives_from_the_adapters_stay_with_the_call():
+    normed = nn.utils.weight_norm(nn.Linear(4, 4))
+    model = Wrapper(lambda m, x: m.fc(m.rnn(x)[0]), rnn=nn.LSTM(4, 4), fc=normed).requires_grad_(
+        False
+    )
+    adapter, x = randomized(lx.init(model, None, full=["rnn", "fc"])), torch.randn(3, 2, 4)
+    weights = {key: entry.value for key, entry in adapter.items()}
+    expected, _ = torch.func.functional_call(model, weights, (x,)), model(x)
+    before = model.rnn._flat_weights, model.fc.weight
+    assert_near(lx.functional(model)(adapter, x), expected)
+    assert_near(lx.bind(model, adapter)(x), expected)
+    assert model.rnn._flat_weights is before[0]
+    assert model.fc.weight is before[1]
+
+
+def test_a_traced_graph_module():
+    assert lx.functional(torch.fx.symbolic_trace(chain()))(P(), one()).item() == 3
+
+
+def test_an_adapter_unfrozen_after_binding_is_still_guarded():
+    bound = lx.bind(checkpointed(True), P("first").detach())
+    bound.first.lora_fx.requires_grad_(True)
+    with pytest.raises(lx.UnsupportedError, match="no gradients"):
+        bound(one())
 
 
 def test_a_layers_replaced_forward_is_run_or_refused():

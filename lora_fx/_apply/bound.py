@@ -35,10 +35,14 @@ class Binding:
         self.trainable = adapter is not None and any(t.requires_grad for t in adapter.tensors)
 
     @never_a_graph(callees=True)
-    def route(self, enabled: bool | Tensor, args: Any, kwargs: Any) -> Route | None:
+    def route(
+        self, module: nn.Module, enabled: bool | Tensor, args: Any, kwargs: Any
+    ) -> Route | None:
         if is_off(enabled):
             return None
-        training = not torch.compiler.is_compiling() and self.trainable and torch.is_grad_enabled()
+        training = False
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            training = self.trainable or any(p.requires_grad for p in module.parameters())
         return make_route(self.slots, self.ids, self.strength, enabled, training, (args, kwargs))
 
 
@@ -52,15 +56,17 @@ class Entrance(nn.Module):
     _lora_fx_class: Any  # the module's own class, which this is mixed into
     _lora_fx_binding: Binding
     _lora_fx_path: str
-    _lora_fx_below: tuple[str, ...]  # the paths, from here, of the modules that have slots
+    _lora_fx_below: tuple[str, ...] = ()  # the paths, from here, of the modules with slots
 
     @never_a_graph(callees=False)
     def _lora_fx_enter(self, enabled: bool | Tensor, args: Any, kwargs: Any) -> Any:
         below = self._lora_fx_below
+        if not below and enabled is not True and "_lora_fx_binding" not in self.__dict__:
+            raise UnsupportedError("a slice of a bound model takes no enabled=: bind the slice")
         if not below or (below[-1] and isinstance(locate(self, below[-1]), Shadow)):
             return _inside(self, args, kwargs)  # a call from further up has put the shadows in
         binding = self._lora_fx_binding
-        route = binding.route(enabled, args, kwargs)
+        route = binding.route(self, enabled, args, kwargs)
         graft = Graft(self, binding.plan, below, None, route, self._lora_fx_path)
         return graft.run(_inside, args, kwargs)
 
@@ -79,7 +85,8 @@ def is_entrance(module: nn.Module, below: tuple[str, ...]) -> bool:
     """Whether the module is adapted, or may use an adapted child's tensors without calling it."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     reads = code is not None and any(name.endswith(("weight", "bias")) for name in code.co_names)
-    return "" in below or (reads and bool(below))
+    is_model = is_a(module, "transformers", "PreTrainedModel")  # its **kwargs would eat enabled=
+    return "" in below or (bool(below) and (reads or is_model))
 
 
 class Bound(Entrance):
@@ -108,7 +115,7 @@ class Bound(Entrance):
     def _lora_fx_generate(self, *args: Any, enabled: bool | Tensor = True, **kwargs: Any) -> Any:
         """The model's `generate`, on one view that lasts for all of its steps."""
         binding, generate = self._lora_fx_binding, self._lora_fx_class.generate
-        route = binding.route(enabled, args, kwargs)
+        route = binding.route(self, enabled, args, kwargs)
         route = None if route is None else route._replace(repeats=True, training=False)
         graft = Graft(self, binding.plan, self._lora_fx_below, None, route)
         return graft.run(lambda view, args, kwargs: generate(view, *args, **kwargs), args, kwargs)

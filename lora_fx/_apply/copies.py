@@ -4,9 +4,11 @@ A module can hold callables bound to itself: `module.compile()` and accelerate's
 one. In a plain copy they would run the original, and so silently skip the adapter.
 """
 
+import copy
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from functools import partial
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -28,11 +30,20 @@ def shallow(module: nn.Module) -> Any:
     return twin
 
 
-class Rebinder:
-    """Replaces modules by their copies wherever a value holds them. `copies` is keyed by id."""
+def _is_record(value: Any) -> bool:
+    plain = isinstance(value, SimpleNamespace) or is_dataclass(value)
+    return plain and not isinstance(value, (type, nn.Module))
 
-    def __init__(self, copies: Mapping[int, Any]) -> None:
-        self.copies = copies
+
+class Rebinder:
+    """Replaces modules by their copies wherever a value holds them. `copies` is keyed by id.
+
+    With `deep` it also looks into the rarer holders: ordered dicts, named tuples, namespaces and
+    dataclasses. A call does that only for a model that is known to have such references.
+    """
+
+    def __init__(self, copies: Mapping[int, Any], deep: bool) -> None:
+        self.copies, self.deep = copies, deep
         self.found: set[int] = set()
         self._seen: dict[int, tuple[Any, Any]] = {}
 
@@ -41,7 +52,7 @@ class Rebinder:
         state, changed = vars(module), {}
         for name in state.keys() - STANDARD:
             old = state[name]
-            if callable(old) or type(old) in (list, tuple, dict):
+            if self.deep or callable(old) or type(old) in (list, tuple, dict):
                 new = self(old)
                 if new is old and name in ("forward", COMPILED_CALL):
                     new = self._object(old)
@@ -54,7 +65,8 @@ class Rebinder:
         if key in self.copies:
             self.found.add(key)
             return self.copies[key]
-        if not isinstance(value, (MethodType, partial, FunctionType, list, tuple, dict)):
+        usual = isinstance(value, (MethodType, partial, FunctionType, list, tuple, dict))
+        if not usual and not (self.deep and _is_record(value)):
             return value
         if key not in self._seen:
             self._seen[key] = value, value  # a cycle ends here
@@ -79,13 +91,18 @@ class Rebinder:
             return self._with_attributes(partial(parts[0], *parts[1:end], **keywords), value)
         if isinstance(value, FunctionType):
             return self._function(value)
-        items = value.values() if isinstance(value, dict) else value
-        if type(value) not in (list, tuple, dict) or len(value) > 1000:
+        if not isinstance(value, (list, tuple, dict)):
+            return self._object(value)
+        if len(value) > 1000:
             return value  # data, such as a vocabulary
-        new = self._all(items)
+        new = self._all(value.values() if isinstance(value, dict) else value)
         if new is None:
             return value
-        return dict(zip(value, new, strict=True)) if type(value) is dict else type(value)(new)
+        if isinstance(value, dict):
+            twin = copy.copy(value)
+            twin.update(zip(value, new, strict=True))
+            return twin
+        return getattr(type(value), "_make", type(value))(new)
 
     def _function(self, fn: FunctionType) -> Any:
         cells, changed = list(fn.__closure__ or ()), False
@@ -109,13 +126,13 @@ class Rebinder:
         return twin
 
     def _object(self, value: Any) -> Any:
-        """A callable object that holds a module's method, as mixed-precision wrappers do."""
+        """A record, or a callable that holds a module's method as mixed-precision wrappers do."""
         if isinstance(value, (nn.Module, type, FunctionType, MethodType, partial)):
             return value
         state = getattr(value, "__dict__", {})
         new = self._all(state.values())
         if new is None:
             return value
-        twin = object.__new__(type(value))
+        twin = copy.copy(value) if _is_record(value) else object.__new__(type(value))
         vars(twin).update(zip(state, new, strict=True))
         return twin

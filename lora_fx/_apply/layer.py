@@ -62,6 +62,7 @@ class Layer:
     ) -> None:
         self.module, self.cls, self.parts = module, cls, parts
         self.route, self.place = route, place
+        self.derived: dict[str, Any] | None = {} if len(parts) > ("" in parts) else None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -149,6 +150,7 @@ class Layer:
         if isinstance(self.module, (RunningNorm, torch.nn.GroupNorm)):
             features = x.ndim - 1
         sizes = tuple(x.shape[: max(x.ndim - features, 0)] if x.is_floating_point() else x.shape)
+        sizes = () if isinstance(x, torch.nn.Parameter) else sizes  # all rows share it
         route = self.route._replace(square=False) if features > 1 else self.route
         return find_rows(route, self.place, sizes, x.is_floating_point())
 
@@ -225,14 +227,14 @@ class Layer:
         if self.route.marker is None or not replaced:
             updated = names[len(replaced) :]
             values = {n: self.attribute(n) if n in updated else self._value(n) for n in names}
-            return Swapped(self.module, values).forward(*args, **kwargs)
+            return Swapped(self.module, values, self.derived).forward(*args, **kwargs)
         if not is_leaf or len(replaced) < len(names) or len(args) != 1 or kwargs:
             values = {name: self.attribute(name) for name in names}  # each raises if it is used
-            return Swapped(self.module, values).forward(*args, **kwargs)
+            return Swapped(self.module, values, self.derived).forward(*args, **kwargs)
         rows = self._rows(args[0])
 
         def one_row(values: dict[str, Tensor], x: Tensor) -> Any:
-            return Swapped(self.module, values).forward(x)
+            return Swapped(self.module, values, {}).forward(x)
 
         values = {name: self._value(name) for name in names}
         result = torch.vmap(one_row, randomness="different")(values, rows.split(args[0]))

@@ -8,9 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from .._errors import OptionError, TargetError, suggest
 from .._layers.route import FIRST, FOLDED, SCATTERED, SECOND, UNKNOWN
+from .._layers.rules import rule_of
 from .tree import ends_with, is_a
 
 RowAxis = int | Mapping[str, int] | None
@@ -52,9 +54,16 @@ def row_layouts(modules: dict[str, Any], row_axis: RowAxis) -> dict[str, str]:
     return layouts
 
 
+def table_lengths(modules: dict[str, Any]) -> tuple[int, ...]:
+    """The lengths of embeddings and bare tensors (learned queries) that may feed a layer."""
+    owners = [m for m in modules.values() if isinstance(m, nn.Embedding) or rule_of(m) is None]
+    tensors = [t for m in owners for t in (*m.parameters(False), *m.buffers(False))]
+    return tuple(sorted({t.shape[0] for t in tensors if not is_lazy(t) and t.ndim > 1}))
+
+
 def _is_stock_transformers(module: nn.Module) -> bool:
     forward = getattr(module, "_lora_fx_class", type(module)).forward
-    stock = forward.__module__.startswith("transformers.")
+    stock = str(forward.__module__).startswith("transformers.")
     return stock and is_a(module, "transformers", "PreTrainedModel")
 
 

@@ -16,7 +16,7 @@ def owned_copy(model: nn.Module, requires_grad: Callable[[nn.Parameter], bool]) 
     """Ties, shared modules and compiled calls carry over. Running statistics are copied."""
     copies = {id(module): shallow(module) for module in model.modules()}
     parameters = {id(p): _parameter(p, requires_grad(p), copies) for p in model.parameters()}
-    rebinder, configs = Rebinder(copies), dict[int, Any]()
+    rebinder, configs = Rebinder(copies, deep=True), dict[int, Any]()
     for twin in copies.values():
         state = vars(twin)
         state.update(rebinder.attributes(twin))

@@ -9,7 +9,7 @@ from .._errors import MismatchError
 from .._layers.quantized import has_torchao_weight
 from .._torch import BatchNorm
 from .copies import Rebinder
-from .layouts import RowAxis, row_layouts
+from .layouts import RowAxis, row_layouts, table_lengths
 from .tree import join, unwrap, walk
 
 # A node of paths: the adapter's key that ends here, if one does, and the nodes below by name.
@@ -26,13 +26,14 @@ class Plan:
             paths.setdefault(id(module), []).append(path)
         self.layouts = row_layouts(modules, row_axis)
         self.batch_norms = tuple(p for p, m in modules.items() if isinstance(m, BatchNorm))
+        self.tables = table_lengths(modules)
         self.torchao = tuple(p for p, m in modules.items() if has_torchao_weight(m))
         self.shared = tuple(tuple(names) for names in paths.values() if len(names) > 1)
         # Modules that reach another through a list or a closure, and those that they reach.
         holders, held = set(), set()
         everything = {id(module): module for module in modules.values()}
         for path, module in modules.items():
-            rebinder = Rebinder(everything)
+            rebinder = Rebinder(everything, deep=True)
             rebinder.attributes(module)
             for key in rebinder.found - {id(unwrap(module))}:
                 holders.add(path)

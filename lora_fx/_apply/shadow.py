@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._constant import constant
 from .._layers.rules import ON_REGISTER, Rule, find_rule
@@ -15,6 +15,7 @@ class Source(Protocol):
     """What a shadow does differently from its module."""
 
     module: Any
+    derived: dict[str, Any] | None  # None unless some of the module's tensors are replaced
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -45,10 +46,17 @@ class Shadow:
         source = self._lora_fx_source
         if name == "_modules":  # accelerate would look for the slots among the offloaded weights
             return {k: child for k, child in source.module._modules.items() if k != SLOTS}
+        if source.derived and name in source.derived:
+            return source.derived[name]
         return source.attribute(name) if name in source.names else getattr(source.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._lora_fx_source.module, name, value)
+        # Tensors derived from the adapter's, as an LSTM's flat weights are, stay with this call.
+        source = self._lora_fx_source
+        if source.derived is not None and isinstance(value, (Tensor, list, tuple)):
+            source.derived[name] = value
+        else:
+            setattr(source.module, name, value)
 
     @never_a_graph(callees=True)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -111,7 +119,10 @@ def shadow(cls: Any, source: Source) -> Any:
 class Swapped:
     """Runs a module's own forward with some of its attributes replaced."""
 
-    def __init__(self, module: Any, values: dict[str, Any]) -> None:
+    def __init__(
+        self, module: Any, values: dict[str, Any], derived: dict[str, Any] | None = None
+    ) -> None:
+        self.derived = derived
         self.module, self.values, self.names = module, values, tuple(values)
 
     def attribute(self, name: str) -> Any:

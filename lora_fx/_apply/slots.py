@@ -22,6 +22,7 @@ class Slots(nn.Module):
     def __init__(self, parts: dict[str, Entry], tied: tuple[str, ...], names: tuple[str, ...]):
         super().__init__()
         self.layout, self.tied, self.names = pack(parts)[0], tied, names
+        self.replaces = any(parts)
         fields, data = [], []
         for part in sorted(parts):
             for field, tensor in tensors_of(parts[part]).items():
@@ -61,6 +62,18 @@ class Slots(nn.Module):
             setattr(self, name, tensor.to(fn(tensor).device))
         return self
 
+    def get_extra_state(self) -> Tensor:
+        """The scales and token ids, so that a state dict carries the whole adapter."""
+        flat = [getattr(self, name).detach().flatten().cpu().double() for name in self.data]
+        return torch.cat([torch.zeros(0, dtype=torch.float64), *flat])
+
+    def set_extra_state(self, state: object) -> None:
+        if not isinstance(state, Tensor):  # Distributed Checkpoint's stand-in for a missing key
+            return
+        tensors = [getattr(self, name) for name in self.data]
+        for tensor, values in zip(tensors, state.split([t.numel() for t in tensors]), strict=False):
+            tensor.detach().copy_(values.view(tensor.shape))
+
     def extra_repr(self) -> str:
         return ", ".join(self.fields)
 
@@ -79,6 +92,7 @@ class SlotLayer:
 
     def __init__(self, module: Any, cls: Any, route: Route, place: Place) -> None:
         self.module, self.cls, self.route, self.place = module, cls, route, place
+        self.derived: dict[str, Any] | None = {} if module._modules[SLOTS].replaces else None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -88,6 +102,7 @@ class SlotLayer:
     def _call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         def use(parts: dict[str, Entry], /, *args: Any, **kwargs: Any) -> Any:
             layer = Layer(self.module, self.cls, parts, self.route, self.place)
+            layer.derived = self.derived
             return method(layer, *args, **kwargs)
 
         return self.module._modules[SLOTS](use, *args, **kwargs)

@@ -82,7 +82,7 @@ class Graft:
             module, path = self.model, self.prefix
             node = self._trie(() if path else self.plan.holders + self._lean)
         view = self._graft(module, node, path)
-        rebinder = Rebinder(self.copies)
+        rebinder = Rebinder(self.copies, deep=bool(self.plan.holders))
         while self.pending:
             original, twin = self.pending.pop()
             self._rebind(rebinder, twin)
@@ -148,14 +148,18 @@ class Graft:
     def _shadow(self, module: Any, keys: dict[str, str], path: str) -> Any:
         if self.tracing and path in self.plan.held:
             raise UnsupportedError(
-                f"{path!r} is also reached through a plain list or a closure, so it cannot be "
+                f"{path!r} is also reached through a plain container or a closure, so it cannot be "
                 "compiled with an adapter: keep it in an nn.ModuleList"
             )
         cls, route = shadow_class(type(module)), self.route
         if route is None:
             return shadow(cls, Layer(module, cls, {}, Route(), Place(FIRST, path)))
-        place = Place(FIRST if route.marker is None else self.plan.layouts[path], path)
+        place = Place(FIRST, path)
+        if route.marker is not None:
+            place = Place(self.plan.layouts[path], path, self.plan.tables)
         if self.entries is None and keys:
+            if not cls._lora_fx_bound:
+                self._refuse(f"{path!r} was replaced after lx.bind; bind the changed model anew")
             return shadow(cls, SlotLayer(module, cls, route, place))
         if isinstance(module, Shadow) or (cls._lora_fx_bound and SLOTS in module._modules):
             raise UnsupportedError(

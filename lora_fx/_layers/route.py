@@ -20,8 +20,9 @@ SCATTERED = "scattered"  # the input is not laid out by row
 class Place:
     """A layer's layout and path. In an object, the path reaches no guard of a block."""
 
-    def __init__(self, layout: str, path: str) -> None:
+    def __init__(self, layout: str, path: str, tables: tuple[int, ...] = ()) -> None:
         self.layout, self.path = layout, path
+        self.tables = tables  # lengths of the model's learned tables, which could pass for rows
 
 
 class Route(NamedTuple):
@@ -84,9 +85,11 @@ def find_rows(route: Route, place: Place, sizes: tuple[int, ...], floating: bool
     axis = 1 if layout == SECOND and len(sizes) > 1 else 0
     if layout == SCATTERED or not sizes:
         found = False
-    elif layout == UNKNOWN or (len(sizes) == 1 and not floating and layout == FIRST):
-        # A 1-D lookup may be of positions, even in a model that is batch first.
-        found = sizes[0] == count and not route.square and all(size != count for size in sizes[1:])
+    elif len(sizes) == 1 and not floating:  # a 1-D lookup may be of positions, in any model
+        found = sizes[0] == count and not route.square and not route.repeats
+    elif layout == UNKNOWN:
+        rivals = (*sizes[1:], *place.tables)
+        found = sizes[0] == count and not route.square and all(size != count for size in rivals)
     elif layout == FOLDED or (route.repeats and layout == FIRST):
         found = sizes[0] % count == 0
     else:
@@ -96,6 +99,7 @@ def find_rows(route: Route, place: Place, sizes: tuple[int, ...], floating: bool
             f"cannot tell where {place.path!r} keeps the batch's {count} rows: the leading axes "
             f"of its input are {tuple(sizes)}. Pass row_axis=0 to lx.functional or lx.bind if "
             "rows come first there (each row's tokens may be folded in after it), or row_axis=1 "
-            "if time does"
+            "if time does. A layer whose input all rows share, such as positions, cannot "
+            "differ by row: leave it out of the adapters"
         )
     return Rows(axis, count)

@@ -31,7 +31,7 @@ def applies(module: Any, f: Factors) -> bool:
 
 def adapted(module: Any, f: Factors, x: Tensor) -> Tensor:
     weight, bias = module._parameters["weight"], module._parameters["bias"]
-    scale = f.scale.detach() if f.scale.requires_grad else f.scale
+    scale = f.scale.detach()
     if is_compiling() and _merging_pays(x, weight):
         function: Any = _Merged
         y: Tensor = function.apply(x, weight, cast(f.a, x.dtype), cast(f.b * scale, x.dtype))

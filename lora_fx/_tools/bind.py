@@ -88,12 +88,8 @@ def _add_slots(modules: dict[str, Any], entries: dict[str, Entry], binding: Bind
     return sorted(parts)
 
 
-def _root_forward(self: Bound, *args: Any, enabled: bool | Tensor = True, **kwargs: Any) -> Any:
+def _forward(self: Entrance, *args: Any, enabled: bool | Tensor = True, **kwargs: Any) -> Any:
     return self._lora_fx_enter(enabled, args, kwargs)
-
-
-def _forward(self: Entrance, *args: Any, **kwargs: Any) -> Any:
-    return self._lora_fx_enter(True, args, kwargs)
 
 
 @functools.cache
@@ -102,9 +98,7 @@ def _entrance_class(cls: Any, structure: int | None) -> Any:
     mixins: tuple[type, ...] = (Entrance,) if structure is None else (Bound,)
     if structure is not None and any(c.__name__ == "PreTrainedModel" for c in cls.__mro__):
         mixins = (Pretrained, Bound)
-    forward = with_own_code(
-        _forward if structure is None else _root_forward, f"bound_{next(_NUMBERS)}"
-    )
+    forward = with_own_code(_forward, f"bound_{next(_NUMBERS)}")
     # transformers passes inputs by forward's signature, and finds things by the class's name.
     forward.__signature__ = inspect.signature(cls.forward)
     made = type(cls)(cls.__name__, (*mixins, cls), {"forward": forward})

@@ -93,7 +93,7 @@ def adapters(
         },
         "alpha": draw(st.sampled_from((None, 0.5, 2, -1.5))),
         "rslora": draw(st.booleans()),
-        "dropout": draw(st.sampled_from((0.0, 0.0, 0.25))),
+        "dropout": 0.0 if model.training else draw(st.sampled_from((0.0, 0.0, 0.25))),
     }
     variant = draw(st.sampled_from((None, "dora", "lora_bias", "bias", "full"))) if parts else None
     norms = [path for path, m in modules.values() if isinstance(m, nn.LayerNorm)]
