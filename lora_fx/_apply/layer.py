@@ -1,24 +1,25 @@
 """One module's share of a call: its entries, applied beside it or in place of its tensors."""
 
 from collections.abc import Callable
-from typing import Any, TypeGuard, cast
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._errors import RowError, UnsupportedError
+from .._errors import UnsupportedError
 from .._layers import lowrank, simple
 from .._layers.attention import attend
 from .._layers.lowrank import Base
 from .._layers.products import per_row
 from .._layers.quantized import has_torchao_weight, is_quantized, lean_linear
-from .._layers.route import FIRST, Place, Route, Rows, find_rows, select
-from .._layers.tokens import merged_rows, with_tokens
-from .._torch import RunningNorm, in_dead_checkpoint
-from .._value.entries import Entry, Factors, Replacement, Tokens
+from .._layers.route import FIRST, select
+from .._layers.tokens import with_tokens
+from .._torch import in_dead_checkpoint
+from .._value.entries import Entry, Factors, Tokens
 from .lazy import lazy
 from .shadow import Swapped
+from .tensors import Tensors
 from .tree import SLOTS
 
 INNER = "_lora_fx_inner"  # in a bound model: a forward that was set on the instance
@@ -36,16 +37,6 @@ def bare_forward(module: Any, bound: bool, args: tuple[Any, ...], kwargs: dict[s
     return module._lora_fx_class.forward(module, *args, **kwargs)
 
 
-def changed_names(rule: Any, parts: dict[str, Entry]) -> tuple[str, ...]:
-    """The module's tensors that its parts change: first those replaced, then those updated."""
-    names, own = [name for name in parts if name], parts.get("")
-    if own is not None:
-        names.append(rule.weight_name)
-    if isinstance(own, Factors) and own.bias is not None:
-        names.append(rule.bias_name)
-    return tuple(names)
-
-
 def require_gradient_path() -> None:
     if not torch.compiler.is_compiling() and not torch.is_grad_enabled() and in_dead_checkpoint():
         raise UnsupportedError(
@@ -54,19 +45,8 @@ def require_gradient_path() -> None:
         )
 
 
-class Layer:
-    """`parts` holds the entry for the module under "", and those for its tensors by name."""
-
-    def __init__(
-        self, module: Any, cls: Any, parts: dict[str, Entry], route: Route, place: Place
-    ) -> None:
-        self.module, self.cls, self.parts = module, cls, parts
-        self.route, self.place = route, place
-        self.derived: dict[str, Any] | None = {} if len(parts) > ("" in parts) else None
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return changed_names(self.cls._lora_fx_rule, self.parts)
+class Layer(Tensors):
+    """What a shadow runs in place of its module's forward."""
 
     def attribute(self, name: str) -> Tensor:
         return lazy(self, name, self.route.training)
@@ -131,28 +111,6 @@ class Layer:
 
     def _base(self, run: Callable[[Tensor], Tensor], bias: Callable[[], Tensor | None]) -> Base:
         return Base(self.cls._lora_fx_rule, self.module, run, self._matrix, bias)
-
-    def _weight(self) -> Tensor:
-        weight: Tensor = self._for_all_rows(self.cls._lora_fx_rule.weight_name)
-        return weight
-
-    def _matrix(self) -> Tensor:
-        matrix: Tensor = self.cls._lora_fx_rule.to_matrix(self.module, self._weight())
-        return matrix
-
-    def _bias(self) -> Tensor | None:
-        name = self.cls._lora_fx_rule.bias_name
-        return self._value(name) if name in self.parts else getattr(self.module, name, None)
-
-    def _rows(self, x: Tensor) -> Rows:
-        rule = self.cls._lora_fx_rule
-        features = 1 if rule is None else -rule.feature_axis
-        if isinstance(self.module, (RunningNorm, torch.nn.GroupNorm)):
-            features = x.ndim - 1
-        sizes = tuple(x.shape[: max(x.ndim - features, 0)] if x.is_floating_point() else x.shape)
-        sizes = () if isinstance(x, torch.nn.Parameter) else sizes  # all rows share it
-        route = self.route._replace(square=False) if features > 1 else self.route
-        return find_rows(route, self.place, sizes, x.is_floating_point())
 
     def _beside(self, entry: Entry, x: Tensor, base: Base) -> Tensor:
         marker = self.route.marker
@@ -242,46 +200,6 @@ class Layer:
             return rows.join(result)
         return tuple(rows.join(tensor) for tensor in result)
 
-    def _value(self, name: str, rounded: bool = True) -> Tensor:
-        """The tensor that stands in for `name`, with a row axis if rows differ."""
-        route, original = self.route, getattr(self.module, name)
-        entry, on = route.pick(self.parts[name]), route.on
-        if isinstance(entry, Factors):
-            value = lowrank.merged_parameter(self.module, original, entry)
-        else:
-            assert isinstance(entry, Replacement)
-            value = entry.value if entry.trained else entry.value.detach()
-            if entry.active is not None:
-                on = entry.active if on is None else on.to(entry.active.device) & entry.active
-            if route.stacked or on is not None:
-                self._refuse_running_statistics(entry)
-        if rounded and original.is_floating_point():
-            value = value.to(original.dtype)
-        if route.marker is not None:
-            value = value.expand(route.marker.shape[0], *original.shape)
-        return select(on, value, original)
-
-    def _refuse_running_statistics(self, entry: Replacement) -> None:
-        if self.module.training and isinstance(self.module, RunningNorm) and not entry.trained:
-            raise UnsupportedError(
-                f"{self.place.path!r} updates its running statistics in training, which a bank "
-                "or a tensor for enabled= would lose: put it in eval mode, or pass one adapter "
-                "and a bool"
-            )
-
-    def _for_all_rows(self, name: str) -> Any:
-        if name not in self.parts:
-            return getattr(self.module, name)
-        self._refuse_rows(name)
-        return self._value(name)
-
-    def _refuse_rows(self, name: str) -> None:
-        if self.route.marker is not None:
-            raise RowError(
-                f"{name!r} of {self.place.path!r} is used as one tensor for the whole batch, "
-                "so it cannot differ by row: run each adapter's rows in a call of their own"
-            )
-
     # What a `LazyTensor` asks for.
 
     def takes(self, name: str, lookup: bool) -> bool:
@@ -314,25 +232,3 @@ class Layer:
             bias = select(self.route.on, merged.expand(rows.number, -1), bias)
         split = rows.split(y)
         return rows.join(split + per_row(bias.to(y.dtype), split, 1))
-
-    def dense(self, name: str) -> Tensor:
-        """The module's tensor with all of the adapter folded in."""
-        self._refuse_rows(name)
-        value, own = self._for_all_rows(name), self.parts.get("")
-        if own is None:
-            return cast(Tensor, value)
-        rule, entry = self.cls._lora_fx_rule, self.route.pick(own)
-        merged: Tensor = folded(rule, self.module, name, value, entry)
-        dtype = (self._weight() if value is None else value).dtype
-        return select(self.route.on, merged.to(dtype), 0 if value is None else value)
-
-
-def folded(rule: Any, module: Any, name: str, value: Any, entry: Entry) -> Any:
-    """The tensor `name` of a layer, with the layer's entry folded in, in fp32 or wider."""
-    if name == rule.weight_name and isinstance(entry, Factors):
-        return rule.from_matrix(module, lowrank.merged_matrix(rule.to_matrix(module, value), entry))
-    if name == rule.weight_name and isinstance(entry, Tokens):
-        return merged_rows(value, entry)
-    if name == rule.bias_name and isinstance(entry, Factors):
-        return lowrank.merged_bias(value, entry)
-    return value

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from .._apply.bound import Binding, Bound, Entrance, is_entrance
 from .._apply.fit import require_fit
 from .._apply.functional import Value, require_value
-from .._apply.layer import INNER, changed_names
+from .._apply.layer import INNER
 from .._apply.layouts import RowAxis
 from .._apply.owned import owned_copy
 from .._apply.plan import Plan
 from .._apply.slots import Slots, as_parameters
+from .._apply.tensors import changed_names
 from .._apply.tree import SLOTS, is_sharded, is_under, owner, unwrap, walk
 from .._constant import with_own_code
 from .._errors import UnsupportedError

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from .._apply.bound import Entrance
 from .._apply.describe import values_of
 from .._apply.fit import require_fit
-from .._apply.layer import changed_names, folded
 from .._apply.owned import owned_copy
+from .._apply.tensors import changed_names, folded
 from .._apply.tree import is_a, join, owner, walk
 from .._errors import LoraWarning, UnsupportedError
 from .._layers.lowrank import merged_parameter
