@@ -216,3 +216,43 @@ def test_the_guard_names_what_recompiled():
     forward = compiled(lx.functional(chain()), "eager")
     with pytest.raises(AssertionError, match=r"(?s)2 graphs.*enabled"), max_graphs(1):
         _ = [forward(P(), one(), enabled=on) for on in (True, False)]
+
+
+@pytest.mark.parametrize(("tokens", "merges"), [(1, False), (4, False), (64, True)])
+def test_the_order_of_products_follows_the_shape(tokens, merges):
+    model, x, seen = nn.Linear(10, 14).requires_grad_(False), torch.randn(tokens, 10), []
+    adapter = randomized(lx.init(model, rank=3))
+
+    def record(graph, _):
+        seen.append("addmm" in graph.print_readable(False))
+        return graph.forward
+
+    for backend in (record, "inductor") if merges else (record,):
+        got = compiled(lx.functional(model), backend)(adapter, x.requires_grad_())
+        results = got, dense_model(model, adapter)(x)
+        assert_near(*results)
+        inputs = [x, *adapter.parameters()]
+        assert_near(*[torch.autograd.grad(y.square().sum(), inputs) for y in results])
+    assert seen == [merges]
+
+
+def test_compiled_blocks_follow_a_bank_through_new_batch_sizes():
+    model = build("llama", num_hidden_layers=2)
+    bank = lx.stack([randomized(lx.init(model), seed).detach() for seed in range(3)])
+    calls = [(bank.select(torch.arange(n) % 4 - 1), batch("llama", n, 7)) for n in (2, 3, 5, 9)]
+    forward = lx.functional(model)
+    expected = [forward(rows, **inputs) for rows, inputs in calls]
+    lx.compile_blocks(model, backend="aot_eager", fullgraph=True)
+    with max_graphs(2):  # one for the first size, then one for any
+        assert_near([forward(rows, **inputs) for rows, inputs in calls], expected)
+
+
+def test_off_after_a_graph_break():
+    def run(m, x):
+        x = m.first(x)
+        torch._dynamo.graph_break()
+        return m.second(x)
+
+    model, p = Wrapper(run, first=unit(), second=unit()), P("first", "second")
+    forward = torch.compile(lx.functional(model), backend="aot_eager")
+    assert [forward(p, one(), enabled=on).item() for on in (True, False) * 2] == [9, 1, 9, 1]

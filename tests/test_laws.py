@@ -7,9 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from torch import nn
 
 import lora_fx as lx
 from lora_fx import testing
+from lora_fx._layers import simple
 from lora_fx.testing import strategies
 
 
@@ -23,6 +25,33 @@ def test_on_is_the_dense_formula_and_off_is_the_base(case):
 @given(strategies.cases())
 def test_compiled_equals_eager(case):
     testing.check_compiled(case)
+
+
+@st.composite
+def long_cases(draw):
+    """Plain layers with enough tokens that, compiled, the weight is merged first."""
+    width, hidden, out = draw(st.permutations((4, 6, 10)))
+    torch.manual_seed(draw(st.integers(0, 99)))
+    layers = nn.Linear(width, hidden, draw(st.booleans())), nn.Tanh(), nn.Linear(hidden, out)
+    dtype = draw(st.sampled_from((torch.float32, torch.float64)))
+    model = nn.Sequential(*layers).to(dtype).eval().requires_grad_(False)
+    x = torch.randn(*draw(st.sampled_from(((13,), (3, 7), (2, 3, 5)))), width, dtype=dtype)
+    return testing.Case(model, draw(strategies.adapters(model, parts=False)), (x,))
+
+
+def compiled_runtime(model, **options):
+    return torch.compile(lx.functional(model, **options), backend="aot_eager", fullgraph=True)
+
+
+@settings(max_examples=8)
+@given(long_cases())
+def test_the_laws_hold_when_merging_first(case):
+    torch.compiler.reset()
+    assert simple._merging_pays(case.args[0], case.model[0].weight)
+    testing.check_compiled(case)
+    testing.check_one_graph(case)
+    for check in (testing.check_dense, testing.check_never_skipped, testing.check_scale_untrained):
+        check(dataclasses.replace(case, runtime=compiled_runtime))
 
 
 @settings(max_examples=20)

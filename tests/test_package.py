@@ -28,21 +28,19 @@ def run(*command, cwd):
     return result.stdout
 
 
-def link_requirements(name, site, seen):
+def link_requirements(name, extras, site, seen):
     """Lend the new environment this one's copies of what `name` needs, to save a download."""
     for requirement in map(Requirement, importlib.metadata.requires(name) or ()):
-        extras = seen.get(name, ()) or [""]
-        if requirement.name in seen or (
-            requirement.marker
-            and not any(requirement.marker.evaluate({"extra": e}) for e in extras)
-        ):
+        marker = requirement.marker
+        needed = not marker or any(marker.evaluate({"extra": e}) for e in ("", *extras))
+        if not needed or requirement in seen:
             continue
-        seen[requirement.name] = requirement.extras
+        seen.add(requirement)
         found = importlib.metadata.distribution(requirement.name)
         for top in {path.parts[0] for path in found.files} - {"..", "__pycache__"}:
             if not (site / top).exists():
                 (site / top).symlink_to(found.locate_file(top))
-        link_requirements(requirement.name, site, seen)
+        link_requirements(requirement.name, requirement.extras, site, seen)
 
 
 @pytest.mark.parametrize("how", ["wheel", "git"])
@@ -67,7 +65,7 @@ def test_the_readmes_example_runs_from_a_new_environment(tmp_path, how):
         environment / "bin" / "python",
         Path(sysconfig.get_path("purelib", vars={"base": environment})),
     )
-    link_requirements("lora_fx", site, {})
+    link_requirements("lora_fx", (), site, set())
     run(*pip, "--python", python, "install", "--no-deps", target, cwd=tmp_path)
 
     example = blocks(ROOT / "README.md", "python")[0]
