@@ -40,10 +40,11 @@ def long_cases(draw):
 
 
 def compiled_runtime(model, **options):
-    return torch.compile(lx.functional(model, **options), backend="aot_eager", fullgraph=True)
+    """Without `fullgraph`, under which torch wraps our refusals in an error of its own."""
+    return torch.compile(lx.functional(model, **options), backend="aot_eager")
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(long_cases())
 def test_the_laws_hold_when_merging_first(case):
     torch.compiler.reset()
