@@ -39,7 +39,7 @@ def eager(setting):
         "ours": lambda: forward(adapter, ids)[0],
         "eager PEFT": lambda: theirs(ids)[0],
     }
-    times = race(setting, contestants, [("ours", "eager PEFT")], seconds=5)
+    times = race(setting, contestants, [("ours", "eager PEFT")])
     yield row("One adapter, 1 x 1, eager", times, "ours", "eager PEFT", ["eager base"], 1.0)
 
 
@@ -142,7 +142,7 @@ def generate(setting):
             lx.testing.assert_near(
                 bound(ids).logits.float(), theirs(ids, **names).logits.float(), 8e-2, name
             )
-        result = row(title, race(setting, contestants, seconds=15), "ours", FLOOR, peers)
+        result = row(title, race(setting, contestants, seconds=90), "ours", FLOOR, peers)
         return result | {"tokens": len(ids) * new}
 
     one = with_peft(model, adapters[:1], hotswap=True)

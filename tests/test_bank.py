@@ -324,3 +324,19 @@ def test_a_thousand_adapters_pass_through_one_graph_with_flat_memory():
             if i in (79, 999):
                 memory.append(live_bytes())
     assert memory[1] <= memory[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_stacked_and_refilled_banks_share_a_graph(dtype):
+    model, x = nn.Linear(6, 5).requires_grad_(False), torch.randn(2, 1, 6)
+    adapters = [randomized(lx.init(model, rank=3), seed).detach().to(dtype) for seed in range(2)]
+    refilled = lx.Bank.empty(model, slots=2, rank=3, dtype=dtype)
+    for slot, adapter in enumerate(adapters):
+        refilled.set_(slot, adapter)
+    forward = torch.compile(lx.functional(model, row_axis=0), backend="aot_eager", fullgraph=True)
+    wide = [adapter.to(torch.float32) for adapter in adapters]
+    expected = torch.stack([dense_model(model, a)(x[i]) for i, a in enumerate(wide)])
+    with max_graphs(1):
+        for bank in (lx.stack(adapters), refilled):
+            assert_near(forward(bank.select([0, 1]), x), expected)
+            assert all(t.is_contiguous() for t in bank[1].tensors)

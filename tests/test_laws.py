@@ -39,6 +39,15 @@ def long_cases(draw):
     return testing.Case(model, draw(strategies.adapters(model, parts=False)), (x,))
 
 
+@pytest.mark.parametrize("shape", [(4,), (1, 4), (1, 1, 4)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_the_laws_hold_for_one_token(shape, dtype):
+    model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 1)).to(dtype).requires_grad_(False)
+    adapter = testing.randomized(lx.init(model, rank=2)).to(dtype)
+    case = testing.Case(model, adapter, (torch.randn(shape, dtype=dtype),))
+    testing.check_laws(case, rows=False, backend="eager")
+
+
 def compiled_runtime(model, **options):
     """Without `fullgraph`, under which torch wraps our refusals in an error of its own."""
     return torch.compile(lx.functional(model, **options), backend="aot_eager")

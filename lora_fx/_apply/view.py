@@ -8,6 +8,7 @@ only in Dynamo's picture of the model, and its guards stay on the real one.
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
@@ -93,7 +94,8 @@ class Graft:
         if not self.tracing and id(module) in self.copies:
             return self.copies[id(module)]
         # A wrapper has one child. Asking any other module for its class would cost guards.
-        inner = wrapped_child(module) if not node[1] or len(module._modules) == 1 else None
+        may_wrap = (self.tracing and not node[1]) or len(module._modules) == 1
+        inner = wrapped_child(module) if may_wrap else None
         if inner is not None:
             return self._wrapper(module, inner, node, path)
         (key, below), children, keys, result = node, {}, {}, module
@@ -196,7 +198,10 @@ class Graft:
     def _write_back(self) -> None:
         """What the model's own forward stored on a copy belongs to the model."""
         for original, twin, before in self.snapshots:
-            for name, value in vars(twin).items():
+            state = vars(twin)
+            if [*state] == [*before] and all(map(is_, state.values(), before.values())):
+                continue
+            for name, value in state.items():
                 if before.get(name, before) is not value and name not in CACHES:
                     vars(original)[name] = value
         self.copies.clear()

@@ -32,12 +32,15 @@ def applies(module: Any, f: Factors) -> bool:
 def adapted(module: Any, f: Factors, x: Tensor) -> Tensor:
     weight, bias = module._parameters["weight"], module._parameters["bias"]
     scale = f.scale.detach()
-    if is_compiling() and _merging_pays(x, weight):
+    compiling = is_compiling()
+    if compiling and _merging_pays(x, weight):
         function: Any = _Merged
         y: Tensor = function.apply(x, weight, cast(f.a, x.dtype), cast(f.b * scale, x.dtype))
         return y if bias is None else y + bias
     y = linear(x, weight, bias)
     dtype = y.dtype
+    if not compiling and x.numel() == x.shape[-1] and x.dtype is f.a.dtype is f.b.dtype is dtype:
+        return torch.addcmul(y, f.b.mv(f.a.mv(x.reshape(-1))), scale)  # one token: fewest calls
     return add_update(y, project(cast(x, dtype), cast(f.a, dtype)), cast(f.b, dtype), scale)
 
 

@@ -28,7 +28,7 @@ class Bank:
     """Made by `lx.stack` or `Bank.empty`. `bank.select(ids)` goes wherever an adapter goes."""
 
     def __init__(self, entries: Mapping[str, Entry], origin: Origin) -> None:
-        self._layout, self._tensors = pack(entries)
+        self._layout, self._tensors = pack({p: refill.arranged(e) for p, e in entries.items()})
         self._origin = origin
         slots = self._tensors[0].shape[0]
         self._names: list[str | None] = [None] * slots
@@ -64,7 +64,7 @@ class Bank:
         entries = untied(template.detach().to(dtype))
         with torch.inference_mode(False):
             stored = {path: refill.empty_slots(entry, slots) for path, entry in entries.items()}
-        return cls(stored, template.origin)
+            return cls(stored, template.origin)
 
     def __len__(self) -> int:
         return len(self._names)

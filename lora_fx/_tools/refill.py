@@ -50,6 +50,19 @@ def empty_slots(entry: Any, slots: int) -> Any:
     return stored
 
 
+def arranged(stacked: Entry) -> Entry:
+    """Keep a half-precision `b` rank by rank, so that a CPU widens whole vectors of outputs.
+
+    The strides follow from dtype, device and `requires_grad`, so one layout is still one graph.
+    """
+    if not isinstance(stacked, Factors):
+        return stacked
+    b = stacked.b
+    if b.dtype.itemsize > 2 or b.requires_grad or b.device.type != "cpu":
+        return stacked
+    return stacked._replace(b=b.mT.clone(memory_format=torch.contiguous_format).mT)
+
+
 def prepare(stored: Mapping[str, Entry], entries: Mapping[str, Entry]) -> tuple[Writes, list[str]]:
     """What to write to every tensor of a slot for it to hold `entries`, and what is in the way."""
     problems = [f"{p!r} is not in the bank{suggest(p, stored)}" for p in entries if p not in stored]
