@@ -43,7 +43,7 @@ def distribute(adapter: Adapter, mesh: Any, *, shard: bool = False) -> Adapter:
 
 def _require_one_layout(mesh: Any, mine: object) -> None:
     for group in mesh.get_all_groups():
-        everyone = [None] * dist.get_world_size(group)
+        everyone: list[Any] = [None] * dist.get_world_size(group)
         dist.all_gather_object(everyone, mine, group=group)
         if any(other != mine for other in everyone):
             raise MismatchError("the ranks gave adapters of different layouts: init them alike")
