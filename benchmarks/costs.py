@@ -38,7 +38,10 @@ def first_call(setting):
         with tempfile.TemporaryDirectory() as cache:
             return result(start(setting, "first_call", who, layers, TORCHINDUCTOR_CACHE_DIR=cache))
 
-    times = {"ours": cold("whole", 6), "PEFT compiled": cold("peft", 6)}
+    times = {"ours": [], "PEFT compiled": []}
+    for _ in range(1 if setting.quick else 5):
+        times["ours"] += cold("whole", 6)
+        times["PEFT compiled"] += cold("peft", 6)
     yield row("First compiled call, 6 layers", times, "ours", "PEFT compiled", target=1.0)
     if not setting.quick:
         times = {"ours": cold("blocks", 30), "PEFT compiled": cold("peft", 30)}

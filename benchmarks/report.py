@@ -75,9 +75,8 @@ def chart(rows, path):
             "lora_fx" if _met(row) else "lora_fx, target missed",
             color="C0" if _met(row) else "C3",
         )
-        axes.annotate(
-            f"{ours:.2f}", (ours, y), (-8, 0), textcoords="offset points", ha="right", va="center"
-        )
+        beside = {"xycoords": ("axes fraction", "data"), "va": "center"}
+        axes.annotate(f"{ours:.2f}x", (1.01, y), **beside)
         rivals = [peer["ratio"] for name, peer in row["peers"].items() if "base" not in name]
         if rivals := rivals + ([1.0] if "PEFT" in row["against"] else []):
             mark(min(rivals), y, "best of PEFT and Opacus", color="0.55", marker="D", s=22)

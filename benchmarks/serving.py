@@ -109,7 +109,7 @@ def swaps(setting):
     graphs, (adapter,) = GraphCount(), setting.adapters(model, 1)
     for i in range(setting.size(1000)):
         forward(lx.scale(adapter, 1 + i / 1000), ids)
-    counts = {"ours": [graphs.count], "one graph": [1]}
+    counts = {"ours": [graphs.count], "the ideal": [1]}
     theirs = with_peft(model, setting.adapters(model, setting.size(12)))
     compiled, graphs = torch.compile(theirs, backend="eager"), GraphCount()
     for name in theirs.peft_config:
@@ -117,7 +117,7 @@ def swaps(setting):
         compiled(ids)
     counts["PEFT set_adapter, 12 adapters"] = [graphs.count]
     yield row(
-        "Graphs for 1,000 adapters", counts, "ours", "one graph", list(counts)[2:], 1, "graphs"
+        "Graphs for 1,000 adapters", counts, "ours", "the ideal", list(counts)[2:], 1, "graph"
     )
 
 

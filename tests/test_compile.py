@@ -218,13 +218,15 @@ def test_the_guard_names_what_recompiled():
         _ = [forward(P(), one(), enabled=on) for on in (True, False)]
 
 
-@pytest.mark.parametrize(("tokens", "merges"), [(1, False), (4, False), (64, True)])
-def test_the_order_of_products_follows_the_shape(tokens, merges):
+@pytest.mark.parametrize(
+    ("tokens", "rank", "merges"), [(1, 3, False), (4, 3, False), (64, 3, True), (64, 17, True)]
+)
+def test_the_order_of_products_follows_the_shape(tokens, rank, merges):
     model, x, seen = nn.Linear(10, 14).requires_grad_(False), torch.randn(tokens, 10), []
-    adapter = randomized(lx.init(model, rank=3))
+    adapter = randomized(lx.init(model, rank=rank))
 
     def record(graph, _):
-        seen.append("addmm" in graph.print_readable(False))
+        seen.append("autograd_function_apply" in graph.print_readable(False))
         return graph.forward
 
     for backend in (record, "inductor") if merges else (record,):

@@ -36,7 +36,8 @@ def long_cases(draw):
     dtype = draw(st.sampled_from((torch.float32, torch.float64)))
     model = nn.Sequential(*layers).to(dtype).eval().requires_grad_(False)
     x = torch.randn(*draw(st.sampled_from(((13,), (3, 7), (2, 3, 5)))), width, dtype=dtype)
-    return testing.Case(model, draw(strategies.adapters(model, parts=False)), (x,))
+    wide = testing.randomized(lx.init(model, rank=simple.FUSED_RANK + 1)).to(dtype)
+    return testing.Case(model, draw(strategies.adapters(model, parts=False) | st.just(wide)), (x,))
 
 
 @pytest.mark.parametrize("shape", [(4,), (1, 4), (1, 1, 4)])

@@ -19,6 +19,9 @@ from .products import add_update, cast, project
 # Merge first once the tokens exceed this many times in * out / (in + out), where the two orders
 # need the same arithmetic. The margin pays for writing the merged weight.
 MERGE_MARGIN = 2
+# Up to this rank the merge is a multiply and a sum, which Inductor does in one pass over the
+# weight. `addmm` copies the weight first, but has the better loop for a long sum.
+FUSED_RANK = 16
 
 
 def applies(module: Any, f: Factors) -> bool:
@@ -60,7 +63,10 @@ class _Merged(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        merged = torch.addmm(weight, b, a)
+        if statically_known_true(a.shape[0] <= FUSED_RANK):
+            merged = weight + (b.unsqueeze(-1) * a).sum(1)
+        else:
+            merged = torch.addmm(weight, b, a)
         ctx.save_for_backward(x, merged, a, b)
         return linear(x, merged)
 
