@@ -1,13 +1,17 @@
 """The base keeps its dtype, and `compute_dtype` decides that of the update."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
 from scalars import P, chain, compiled, one
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lora_fx as lx
+from lora_fx._layers import simple
 from lora_fx.testing import assert_near, randomized
 
 
@@ -75,3 +79,25 @@ def test_a_bf16_base_stays_bf16_and_saves_no_fp32_input():
     assert {y.dtype, *(p.dtype for p in model.parameters())} == {torch.bfloat16}
     assert {t.grad.dtype for t in adapter.parameters()} == {torch.float32}
     assert [t.shape for t in saved if t.dtype == torch.float32 and t.numel() > 1] == []
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("factors", [torch.bfloat16, torch.float32])
+def test_cuda_autocast_does_not_widen_the_output(tokens, factors, monkeypatch):
+    """CUDA's autocast runs `addcmul` in its widest operand's dtype. Fake tensors need no GPU."""
+    with monkeypatch.context() as patch:  # or autocast turns itself off
+        for probe in ("is_available", "is_bf16_supported"):
+            patch.setattr(torch.cuda, probe, lambda *_, **__: True)
+        autocast = torch.autocast("cuda", torch.bfloat16)
+    layer = nn.Linear(4, 6, bias=False)
+    with FakeTensorMode(), torch.no_grad():
+        ones = partial(torch.ones, device="cuda", dtype=torch.bfloat16)
+        layer.weight = nn.Parameter(ones(6, 4), requires_grad=False)
+        x, scale = ones(tokens, 4), ones((), dtype=torch.float32)
+        a, b = ones(2, 4, dtype=factors), ones(6, 2, dtype=factors)
+        adapter = lx.Adapter({"": lx.Factors(a, b, scale)})
+        with autocast:
+            assert torch.addcmul(x, x, scale).dtype == torch.float32
+            assert lx.functional(layer)(adapter, x).dtype == torch.bfloat16
+            # A fake weight takes the general path above, so the tuned one is called by name.
+            assert simple.adapted(layer, adapter[""], x).dtype == torch.bfloat16

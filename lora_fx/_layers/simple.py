@@ -14,7 +14,7 @@ from torch.nn.functional import linear
 from .._torch import in_function_transform
 from .._value.entries import Factors
 from .lowrank import has_dropout
-from .products import add_update, cast, project
+from .products import add_update, cast, is_one_token, project
 
 # Merge first once the tokens exceed this many times in * out / (in + out), where the two orders
 # need the same arithmetic. The margin pays for writing the merged weight.
@@ -42,8 +42,9 @@ def adapted(module: Any, f: Factors, x: Tensor) -> Tensor:
         return y if bias is None else y + bias
     y = linear(x, weight, bias)
     dtype = y.dtype
-    if not compiling and x.numel() == x.shape[-1] and x.dtype is f.a.dtype is f.b.dtype is dtype:
-        return torch.addcmul(y, f.b.mv(f.a.mv(x.reshape(-1))), scale)  # one token: fewest calls
+    if not compiling and is_one_token(x, f.a) and x.dtype is f.a.dtype is f.b.dtype is dtype:
+        update = f.b.mv(f.a.mv(x.reshape(-1)))  # the fewest calls
+        return cast(torch.addcmul(y, update, scale), dtype)  # CUDA's autocast widens addcmul
     return add_update(y, project(cast(x, dtype), cast(f.a, dtype)), cast(f.b, dtype), scale)
 
 
