@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from . import _released  # noqa: F401
+
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:

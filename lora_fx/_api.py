@@ -1,9 +1,12 @@
 """The public names, which `lora_fx` loads on first use."""
 
-from ._apply.blocks import compile_blocks
-from ._apply.functional import functional
-from ._apply.init import init
-from ._apply.slots import Slots
+from ._bind.bind import bind
+from ._call.blocks import compile_blocks
+from ._call.functional import functional
+from ._call.slots import Slots
+from ._check.check import Report, check
+from ._distributed.distribute import TrainingState, distribute
+from ._distributed.gather import gather
 from ._errors import (
     FileError,
     LoraError,
@@ -15,21 +18,21 @@ from ._errors import (
     UnsupportedError,
 )
 from ._files.load import load
+from ._files.save import save
+from ._hooks import load_integrations
 from ._layers.rules import Rule, register
-from ._tools.algebra import align, combine, scale
-from ._tools.bank import Bank, stack
-from ._tools.bind import bind
-from ._tools.check import Report, check
-from ._tools.distribute import TrainingState, distribute
-from ._tools.groups import parameter_groups
-from ._tools.merge import merge
-from ._tools.per_example import per_example_grads
-from ._tools.privacy import PrivateTraining
-from ._tools.save import save
+from ._many.algebra import align, combine, scale
+from ._many.bank import Bank, stack
+from ._model.init import init
+from ._model.merge import merge
+from ._training.groups import parameter_groups
+from ._training.per_example import per_example_grads
+from ._training.privacy import PrivateTraining
 from ._value.adapter import Adapter
 from ._value.entries import Factors, Replacement, Tied, Tokens
-from ._value.gather import gather
 from ._value.selection import Selection
+
+load_integrations()
 
 __all__ = [
     "Adapter",

@@ -21,7 +21,7 @@ from torch import nn
 from zoo import batch, build
 
 import lora_fx as lx
-from lora_fx._tools import save as saving
+from lora_fx._files import save as saving
 from lora_fx.testing import assert_near, randomized
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

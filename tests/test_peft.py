@@ -13,8 +13,8 @@ from torch import nn
 from zoo import batch, build
 
 import lora_fx as lx
+from lora_fx._check.compare import gradients, probe_loss
 from lora_fx._files.encode import Encoded
-from lora_fx._tools.compare import gradients, probe_loss
 from lora_fx.testing import assert_near, max_graphs, randomized
 
 QV = ["q_proj", "v_proj"]

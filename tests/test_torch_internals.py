@@ -17,8 +17,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint
 
 import lora_fx as lx
-from lora_fx import _torch
-from lora_fx._apply.tree import unwrap
+from lora_fx._model.tree import unwrap
+from lora_fx._torch import modules as _torch
+from lora_fx._torch import tensors
 from lora_fx.testing import max_graphs
 
 PACKAGE = Path(lx.__file__).parent
@@ -80,23 +81,23 @@ def test_a_marked_function_is_inlined_but_starts_no_graph():
 
 def test_the_probes_of_torchs_state():
     t, seen = one(), []
-    assert [_torch.version(t), _torch.version(t.add_(1))] == [0, 1]
-    torch.vmap(lambda x: seen.append(_torch.is_transformed()) or x)(t)
+    assert [tensors.version(t), tensors.version(t.add_(1))] == [0, 1]
+    torch.vmap(lambda x: seen.append(tensors.is_transformed()) or x)(t)
     for x in (one(), one().requires_grad_()):
         checkpoint(
-            lambda x: seen.append(_torch.in_dead_checkpoint()) or x * 2, x, use_reentrant=True
+            lambda x: seen.append(tensors.in_dead_checkpoint()) or x * 2, x, use_reentrant=True
         )
-    assert (seen, _torch.is_transformed(), _torch.in_dead_checkpoint()) == (
+    assert (seen, tensors.is_transformed(), tensors.in_dead_checkpoint()) == (
         [True, True, False],
         False,
         False,
     )
     with pytest.raises(RuntimeError, match="because"):
-        _torch.assert_in_graph(torch.tensor(False), "because")
+        tensors.assert_in_graph(torch.tensor(False), "because")
 
 
 def test_imports_run_one_way():
-    order = ["_value", "_layers", "_apply", "_files", "_tools", "testing", "cli"]
+    order = ["_value", "_layers", "_files", "testing", "cli"]
     for level, folder in enumerate(order):
         for path in (PACKAGE / folder).glob("*.py"):
             for node in ast.walk(ast.parse(path.read_text())):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._apply.tree import is_under, join
+from .._model.tree import is_under, join
 from .._value.adapter import Adapter
 from .._value.entries import Factors, Replacement, Tied, Tokens, untied
 from .._value.origin import Origin, Site

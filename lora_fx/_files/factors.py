@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._apply.describe import placement, values_of
-from .._apply.tree import ends_with, join, owner
 from .._errors import LoraWarning, suggest
 from .._layers.lowrank import stored_transposed
 from .._layers.quantized import is_quantized
 from .._layers.rules import rule_of
+from .._model.tree import ends_with, join, owner
+from .._model.values import placement, values_of
 from .._value.entries import Factors, map_tensors
 from .config import Config
 from .keys import bare

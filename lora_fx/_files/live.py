@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from .._apply.owned import owned_copy
-from .._apply.tree import is_a, walk
 from .._errors import FileError
+from .._model.owned import owned_copy
+from .._model.tree import is_a, walk
 from .config import PEFT_VERSION, type_problem
 from .source import Source
 

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._apply import fit
-from .._apply.describe import describe, tied_to
-from .._apply.init import ties
-from .._apply.tree import ends_with, is_a, is_under, join, owner, unwrap, walk
 from .._errors import FileError, LoraError, OptionError, listing
 from .._layers.rules import rule_of
+from .._model import fit
+from .._model.describe import describe
+from .._model.init import ties
+from .._model.tree import ends_with, is_a, is_under, join, owner, unwrap, walk
+from .._model.values import tied_to
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Factors, Tied, Tokens, follow, tensors_of
 from .._value.validate import dropout_rate, float_dtype, is_number

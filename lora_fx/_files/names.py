@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .._apply.tree import is_a, owner
 from .._errors import OptionError
-from .._torch import WRAPPED
+from .._model.tree import is_a, owner
+from .._torch.modules import WRAPPED
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._apply.describe import placement, replacement, tied_to, values_of
-from .._apply.init import token_problem
-from .._apply.tree import ends_with, is_under, join, own_state, owner
 from .._errors import suggest
+from .._model.init import token_problem
+from .._model.tree import ends_with, is_under, join, own_state, owner
+from .._model.values import placement, replacement, tied_to, values_of
 from .._value.entries import Entry, Replacement, Tied, Tokens
 from .config import Config
 from .names import Names

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._errors import UnsupportedError, require
-from .._torch import is_torchao, is_transformed
+from .._torch.tensors import is_torchao, is_transformed
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

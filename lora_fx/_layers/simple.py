@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import linear
 
-from .._torch import in_function_transform
+from .._torch.tensors import in_function_transform
 from .._value.entries import Factors
 from .lowrank import has_dropout
 from .products import add_update, cast, is_one_token, project

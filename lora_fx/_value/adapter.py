@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._errors import MismatchError, OptionError, listing, suggest
-from .._torch import is_transformed, pytree
+from .._torch.tensors import is_transformed, pytree
 from .entries import (
     Entry,
     Factors,

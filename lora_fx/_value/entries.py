@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._constant import constant
+from .._torch.constant import constant
 
 
 class Factors(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._torch import pytree
+from .._torch.tensors import pytree
 from .entries import Entry, Layout, unpack
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._apply.tree import owner, walk
 from .._layers.rules import rule_of
+from .._model.tree import owner, walk
 from .._value.adapter import Adapter
 from .._value.entries import Factors, Replacement, Tied, Tokens
 

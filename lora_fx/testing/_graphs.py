@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._torch import compile_events, graphs_compiled
+from .._torch.compiles import compile_events, graphs_compiled
 
 
 class GraphCount:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._apply.functional import functional
+from .._call.functional import functional
+from .._check.compare import distance, gradients, outputs_of, probe_loss, tolerance
 from .._errors import LoraError
-from .._tools.bank import stack
-from .._tools.compare import distance, gradients, outputs_of, probe_loss, tolerance
-from .._torch import pytree, version
+from .._many.bank import stack
+from .._torch.tensors import pytree, version
 from .._value.adapter import Adapter
 from .._value.entries import Factors, Tied
 from ._dense import dense_model, randomized

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .._apply.init import init
-from .._apply.tree import walk
 from .._errors import require
 from .._layers.rules import rule_of
+from .._model.init import init
+from .._model.tree import walk
 from .._value.adapter import Adapter
 from ._blocks import Attend, Bypass, Chain, Halved, Spatial, Twice
 from ._dense import randomized

@@ -1,1 +1,0 @@
-"""Making an adapter for a model, and running the model with it."""

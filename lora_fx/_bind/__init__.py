@@ -1,0 +1,1 @@
+"""The engine as a module, for code that wants an `nn.Module`."""

@@ -1,0 +1,1 @@
+"""One call of a model with an adapter: the engine under `functional` and `bind`."""

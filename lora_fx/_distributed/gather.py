@@ -1,0 +1,152 @@
+"""From an adapter of DTensors to one of plain tensors, and back again in backward.
+
+Tensors travel in a few flat buckets, so a step costs one collective a bucket, not one a tensor.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.nn import functional as F
+
+from .._value.adapter import Adapter, as_adapter, assemble
+
+BUCKET_BYTES = 25 * 2**20
+_PENDING = "_lora_fx_pending"  # on a leaf: its local gradient from steps that skipped the sync
+
+
+def is_distributed(tensor: object) -> bool:
+    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+
+
+def whole(tensor: Any) -> Tensor:
+    """A plain tensor with all of a DTensor's values. Every rank must call this."""
+    full: Tensor = tensor.full_tensor() if is_distributed(tensor) else tensor
+    return full
+
+
+def gather(adapter: Adapter, *, sync: bool = True) -> Adapter:
+    """A distributed adapter as plain tensors, whose backward averages gradients over the mesh.
+
+    Every lora_fx function does this itself. Call it to share one gather among several calls, to
+    stay outside a `fullgraph=True` region, or with `sync=False` while accumulating: those
+    gradients stay on the rank until the next backward that syncs.
+    """
+    if not any(is_distributed(t) for t in as_adapter(adapter).tensors):
+        return adapter
+    gathered: Adapter = _gather(adapter, sync)
+    return gathered
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _gather(adapter: Adapter, sync: bool) -> Adapter:
+    function: Any = _Gather
+    tensors = list(adapter.tensors)
+    for bucket in buckets(tensors, [i for i, t in enumerate(tensors) if is_distributed(t)]):
+        full = function.apply(sync, *[tensors[i] for i in bucket])
+        for index, tensor in zip(bucket, full, strict=True):
+            tensors[index] = tensor
+    return assemble(adapter.layout, tensors, adapter.origin)
+
+
+def buckets(tensors: Sequence[Tensor], indices: Sequence[int]) -> Iterator[list[int]]:
+    """Split `indices` into runs of tensors that can share one collective."""
+    kinds: dict[Any, list[int]] = {}
+    for i in indices:
+        t = tensors[i]
+        spread = getattr(t, "device_mesh", None), getattr(t, "placements", None)
+        kinds.setdefault((t.dtype, t.requires_grad, spread), []).append(i)
+    for alike in kinds.values():
+        bucket: list[int] = []
+        size = 0
+        for i in alike:
+            if size >= BUCKET_BYTES:
+                yield bucket
+                bucket, size = [], 0
+            bucket.append(i)
+            size += tensors[i].numel() * tensors[i].element_size()
+        yield bucket
+
+
+def shard_like(full: Tensor, mesh: Any, placements: Sequence[Any]) -> Tensor:
+    """A DTensor from values that every rank already has, with no communication."""
+    from torch.distributed.tensor import distribute_tensor
+
+    spread: Any = distribute_tensor(full.detach(), mesh, placements, src_data_rank=None)
+    return _from_local(spread.to_local().clone(), spread)
+
+
+def _from_local(local: Tensor, like: Any) -> Tensor:
+    made: Tensor = type(like).from_local(
+        local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+    return made
+
+
+def _shard_axis(tensor: Any) -> int | None:
+    """The mesh axis along which the tensor's first axis is split, if any."""
+    return next((i for i, p in enumerate(tensor.placements) if p.is_shard()), None)
+
+
+def _padded(tensor: Tensor, rows: int) -> Tensor:
+    flat = tensor.reshape(tensor.shape[0], tensor.shape[1:].numel())
+    return F.pad(flat, (0, 0, 0, rows - tensor.shape[0]))
+
+
+def _all_gather(leaves: Sequence[Any], axis: int) -> list[Tensor]:
+    mesh = leaves[0].device_mesh
+    ranks = mesh.size(axis)
+    shards = [_padded(t.to_local(), -(-t.shape[0] // ranks)).flatten() for t in leaves]
+    mine = torch.cat(shards)
+    everyone = mine.new_empty(ranks, mine.numel())
+    dist.all_gather(list(everyone), mine, group=mesh.get_group(axis))
+    pieces = everyone.split([shard.numel() for shard in shards], dim=1)
+    return [
+        piece.reshape(-1, *t.shape[1:])[: t.shape[0]].clone()
+        for piece, t in zip(pieces, leaves, strict=True)
+    ]
+
+
+def _average(leaves: Sequence[Any], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Mean gradients, spread as their leaves are. One that no rank computed stays None."""
+    mesh, axis = leaves[0].device_mesh, _shard_axis(leaves[0])
+    like = leaves[0].to_local()
+    pairs = zip(leaves, grads, strict=True)
+    flats = [like.new_zeros(t.numel()) if g is None else g.flatten() for t, g in pairs]
+    flat = torch.cat([*flats, like.new_tensor([g is not None for g in grads])]) / mesh.size()
+    for mesh_axis in range(mesh.ndim):
+        dist.all_reduce(flat, group=mesh.get_group(mesh_axis))
+    *means, flags = flat.split([*(t.numel() for t in leaves), len(leaves)])
+    used = flags.tolist() if any(g is None for g in grads) else [True] * len(leaves)
+    result: list[Tensor | None] = []
+    for leaf, mean, was_used in zip(leaves, means, used, strict=True):
+        local = mean.view(leaf.shape)
+        if axis is not None:
+            rows = -(-leaf.shape[0] // mesh.size(axis))
+            local = local[rows * mesh.get_local_rank(axis) :][:rows]
+        result.append(_from_local(local.clone(), leaf) if was_used else None)
+    return result
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sync: bool, *leaves: Any) -> tuple[Tensor, ...]:
+        ctx.sync, ctx.leaves = sync, leaves
+        ctx.set_materialize_grads(False)
+        axis = _shard_axis(leaves[0])
+        if axis is None:
+            return tuple(t.to_local().clone() for t in leaves)
+        return tuple(_all_gather(leaves, axis))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        totals = []
+        for leaf, grad in zip(ctx.leaves, grads, strict=True):
+            pending = vars(leaf).pop(_PENDING, None)
+            total = grad if pending is None else pending if grad is None else grad + pending
+            totals.append(total)
+            if not ctx.sync:
+                setattr(leaf, _PENDING, total)
+        return None, *(_average(ctx.leaves, totals) if ctx.sync else [None] * len(totals))

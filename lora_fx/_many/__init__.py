@@ -1,0 +1,1 @@
+"""Several adapters at once: algebra and banks."""

@@ -1,0 +1,255 @@
+"""`lx.init`: a new adapter that changes no output."""
+
+import math
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import LoraWarning, OptionError, TargetError, UnsupportedError
+from .._layers.lowrank import row_norms, stored_transposed
+from .._layers.quantized import is_quantized
+from .._layers.rules import rule_of
+from .._value.adapter import Adapter
+from .._value.entries import Entry, Factors, Tied, Tokens
+from .._value.validate import dropout_rate, float_dtype, is_number, positive_int
+from .describe import describe
+from .fit import require_fit
+from .targets import ALL_LINEAR, Targets, layer_targets, matching
+from .tree import ends_with, is_under, join, own_state, owner, unwrap, walk
+from .values import placement, replacement, tied_to, values_of
+
+_WARNED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def init(
+    model: nn.Module,
+    targets: Targets | None = ALL_LINEAR,
+    *,
+    rank: int | Mapping[str, int] = 8,
+    alpha: float | Mapping[str, float] | None = None,
+    dropout: float = 0.0,
+    compute_dtype: torch.dtype | None = None,
+    generator: torch.Generator | None = None,
+    rslora: bool = False,
+    dora: bool = False,
+    lora_bias: bool = False,
+    bias: Literal["none", "lora_only", "all"] = "none",
+    full: Targets | None = None,
+    exclude: Targets | None = None,
+    parameters: Targets | None = None,
+    tokens: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+    tie: bool = False,
+) -> Adapter:
+    """A new trainable adapter for `model`, which it leaves as it is.
+
+    targets: dotted suffixes, a pattern for whole paths, a `(path, module)` predicate, or None.
+    rank, alpha: one value, or a mapping from suffixes (first match wins; "*" for the rest).
+        The scale is alpha / rank, alpha / sqrt(rank) with `rslora`, and 1 if alpha is None.
+    dora, lora_bias: give each layer a trained magnitude, or a trained bias on `b`.
+    bias: also train the biases of the adapted layers, or of the whole model.
+    full: modules to train whole. exclude: modules to leave out of `targets`.
+    parameters: bare 2-D parameters and stacks of experts to adapt.
+    tokens: embedding rows to train, for the input embedding or by module name.
+    tie: let a tied output head follow the embedding's factors or `full` copy.
+    """
+    rate = dropout_rate(dropout)
+    float_dtype("compute_dtype", compute_dtype)
+    if bias not in ("none", "lora_only", "all"):
+        raise OptionError(f"bias must be 'none', 'lora_only' or 'all', got {bias!r}")
+    modules = dict(walk(model))
+    whole = matching(modules, full, "full")
+    layers = layer_targets(modules, targets, exclude, whole)
+    named = {
+        join(p, n): t for p, m in modules.items() for n, t in m.named_parameters(recurse=False)
+    }
+    keys = [*layers, *matching(named, parameters, "parameters")]
+    ranks, alphas = _per_key(keys, "rank", rank, 8), _per_key(keys, "alpha", alpha, None)
+
+    entries: dict[str, Entry] = {}
+    for key in keys:
+        path, name = owner(modules, key)
+        f = _factors(key, modules[path], name, positive_int("rank", ranks[key]), generator)
+        f = f._replace(scale=f.scale * _scale(alphas[key], ranks[key], rslora))
+        if not name:
+            f = _with_options(key, modules[path], f, rate, dora, lora_bias)
+        entries[key] = f._replace(compute_dtype=compute_dtype)
+    entries |= _replacements(modules, whole, bias, layers, entries)
+    entries |= _tokens(unwrap(model), modules, tokens, entries)
+    entries |= ties(modules, entries, everything=tie)
+    if not entries:
+        raise TargetError(f"nothing is left to adapt: no layer of this model is among {targets!r}")
+    require_fit(model, entries)
+    _warn_if_unfrozen(model)
+    return Adapter(entries, origin=describe(model, entries, whole))
+
+
+def _per_key(keys: list[str], what: str, value: Any, default: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(keys, value)
+    matching(dict.fromkeys(keys), [suffix for suffix in value if suffix != "*"], what)
+    rest = value.get("*", default)
+    return {k: next((v for s, v in value.items() if ends_with(k, s)), rest) for k in keys}
+
+
+def _scale(alpha: Any, rank: int, rslora: bool) -> float:
+    if alpha is None:
+        return 1.0
+    if not is_number(alpha) or alpha == 0:
+        raise OptionError(f"alpha must be None or a finite number other than 0, got {alpha!r}")
+    return float(alpha / (math.sqrt(rank) if rslora else rank))
+
+
+def _factors(
+    key: str, module: Any, name: str, rank: int, generator: torch.Generator | None
+) -> Factors:
+    """Kaiming-uniform `a` and zero `b`; for an embedding, zero `a` and normal `b`."""
+    rule, (device, dtype) = rule_of(module), placement(module)
+    if name or rule is None:
+        parameter = getattr(module, name)
+        if parameter.ndim not in (2, 3):
+            raise TargetError(f"{key!r} has shape {tuple(parameter.shape)}; expected 2 or 3 axes")
+        *experts, out, width = parameter.shape
+        out, width = (width, out) if stored_transposed(module, parameter) else (out, width)
+        groups = 1
+    else:
+        experts, (out, width), groups = [], rule.shape(module), rule.groups(module)
+    if rank % groups:
+        raise OptionError(f"{key!r} has {groups} groups, so its rank must be a multiple: {rank}")
+    drawn_on = "cpu" if generator is None else generator.device
+    a = torch.zeros(*experts, rank, width, dtype=dtype, device=drawn_on)
+    b = torch.zeros(*experts, out, rank // groups, dtype=dtype, device=drawn_on)
+    if not name and isinstance(module, nn.Embedding):
+        b.normal_(generator=generator)
+    else:
+        a.uniform_(-(width**-0.5), width**-0.5, generator=generator)
+    return Factors(
+        a.to(device).requires_grad_(), b.to(device).requires_grad_(), a.new_ones(()).to(device)
+    )
+
+
+def _with_options(
+    key: str, module: Any, f: Factors, rate: float, dora: bool, lora_bias: bool
+) -> Factors:
+    rule, is_embedding = rule_of(module), isinstance(module, nn.Embedding)
+    assert rule is not None
+    if dora:
+        matrix = rule.to_matrix(module, _values(key, module, rule.weight_name))
+        f = f._replace(magnitude=row_norms(matrix, f).requires_grad_())
+    if lora_bias and not is_embedding:
+        f = f._replace(bias=f.b.new_zeros(f.b.shape[0]).requires_grad_())
+    return f if is_embedding else f._replace(dropout=rate)
+
+
+def _values(key: str, module: Any, name: str) -> Tensor:
+    values = values_of(module, name)
+    if values is None:
+        raise UnsupportedError(f"{key!r} starts from the base's values: load those before lx.init")
+    return values
+
+
+def _replacements(
+    modules: dict[str, Any], whole: list[str], bias: str, layers: list[str], taken: dict[str, Entry]
+) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    first: dict[tuple[int, str | None], str] = {}
+    seen: set[tuple[int, str]] = set()
+    for path, module in modules.items():
+        root = next((root for root in whole if is_under(path, root)), None)
+        has_bias = bias == "all" or (bias == "lora_only" and path in layers)
+        for name, tensor in own_state(module).items():
+            key, trained = join(path, name), isinstance(tensor, nn.Parameter)
+            wanted = root is not None or (has_bias and name == "bias" and trained)
+            if not wanted or (id(module), name) in seen:
+                continue
+            seen.add((id(module), name))
+            if key in taken:
+                raise TargetError(f"{key!r} is in both parameters= and full=; choose one")
+            if is_quantized(tensor):
+                raise TargetError(f"{key!r} is quantized, so it cannot be trained whole")
+            if first.setdefault((id(tensor), root), key) != key:
+                entries[key] = Tied(first[id(tensor), root])
+            else:
+                entries[key] = replacement(module, name, _values(key, module, name), trained)
+    return entries
+
+
+def _input_embedding(model: Any, modules: dict[str, Any]) -> str:
+    """The path of the embedding that a bare list of token ids refers to."""
+    paths = {id(m): p for p, m in reversed(modules.items()) if isinstance(m, nn.Embedding)}
+    if hasattr(model, "get_input_embeddings") and id(model.get_input_embeddings()) in paths:
+        return paths[id(model.get_input_embeddings())]
+    if len(paths) != 1:
+        raise TargetError(f"name the embedding, as in tokens={{name: ids}}: {[*paths.values()]}")
+    return next(iter(paths.values()))
+
+
+def token_problem(module: Any, ids: Any) -> str | None:
+    if not isinstance(module, (nn.Embedding, nn.Linear)):
+        return f"token rows need an embedding or a linear head, got a {type(module).__name__}"
+    size = module.num_embeddings if isinstance(module, nn.Embedding) else module.out_features
+    valid = isinstance(ids, Sequence) and all(type(i) is int and 0 <= i < size for i in ids)
+    if not valid or not ids or len(set(ids)) != len(ids):
+        return f"expected distinct token ids from 0 to {size - 1}, got {ids!r}"
+    return None
+
+
+def _tokens(
+    model: Any, modules: dict[str, Any], tokens: Any, taken: dict[str, Entry]
+) -> dict[str, Entry]:
+    if tokens is None:
+        return {}
+    by_name = tokens if isinstance(tokens, Mapping) else {_input_embedding(model, modules): tokens}
+    entries: dict[str, Entry] = {}
+    for name, ids in by_name.items():
+        for path in matching(modules, name, "tokens"):
+            module = modules[path]
+            if path in taken or join(path, "weight") in taken:
+                raise TargetError(f"{path!r} cannot have both token rows and factors or full=")
+            if problem := token_problem(module, ids):
+                raise OptionError(f"{path!r}: {problem}")
+            rows = _values(path, module, "weight")[list(ids)].to(*placement(module))
+            entries[path] = Tokens(torch.tensor(ids), rows.requires_grad_())
+    return entries
+
+
+def ties(
+    modules: dict[str, Any], entries: Mapping[str, Entry], everything: bool
+) -> dict[str, Tied]:
+    """Entries for the layers tied to an adapted embedding. Token rows always carry over."""
+    tied: dict[str, Tied] = {}
+    for key, entry in entries.items():
+        path, name = owner(modules, key)
+        if (
+            not isinstance(modules.get(path), nn.Embedding)
+            or isinstance(entry, Tied)
+            or key in tied
+        ):
+            continue
+        for partner in tied_to(modules, path, "weight"):
+            other = partner.rpartition(".")[0]
+            if isinstance(entry, Tokens):
+                if other not in entries and partner not in entries:
+                    tied[other] = Tied(key)
+            elif everything and name:
+                tied[partner] = Tied(key)
+            elif everything:
+                if not isinstance(modules[other], nn.Linear):
+                    raise UnsupportedError(f"only a linear head can follow {key!r}, not {other!r}")
+                tied[other] = Tied(key)
+    return tied
+
+
+def _warn_if_unfrozen(model: nn.Module) -> None:
+    flags = [p.requires_grad for p in model.parameters()]
+    if flags and all(flags) and model not in _WARNED:
+        _WARNED.add(model)
+        warnings.warn(
+            "every parameter of the base still requires gradients, so backward will compute them "
+            "too. Call model.requires_grad_(False) unless you mean to train the base",
+            LoraWarning,
+            stacklevel=3,
+        )

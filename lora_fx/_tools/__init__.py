@@ -1,1 +1,0 @@
-"""What is built on adapters: banks, algebra, merging, distribution, privacy and checks."""

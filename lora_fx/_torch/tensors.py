@@ -1,0 +1,49 @@
+"""Private parts of tensors, autograd and pytrees."""
+
+import sys
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import CheckpointFunction
+
+__all__ = ["pytree"]
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """An assertion that compiles into the graph and never waits for the device."""
+    torch._assert_async(condition, message)
+
+
+def version(tensor: Tensor) -> int:
+    """A counter of the in-place changes to `tensor`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def in_function_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_transformed() -> bool:
+    """Whether tensors may be stand-ins: inside `torch.compile`, export or a `torch.func` call."""
+    return torch.compiler.is_compiling() or in_function_transform()
+
+
+def is_torchao(weight: object) -> bool:
+    return hasattr(weight, "_get_to_kwargs")  # of TorchAOBaseTensor; Dynamo can trace hasattr
+
+
+def same_class_parameter(parameter: nn.Parameter, requires_grad: bool) -> nn.Parameter:
+    """A new object of a `Parameter` subclass, on the same storage."""
+    return Tensor._make_subclass(type(parameter), parameter.data, requires_grad)
+
+
+def in_dead_checkpoint() -> bool:
+    """Whether the caller runs under a reentrant checkpoint that backward will never reach."""
+    inputs = None
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if frame.f_code is CheckpointFunction.forward.__code__:
+            inputs = frame.f_locals["args"]  # the outermost checkpoint decides
+        frame = frame.f_back
+    return inputs is not None and not any(getattr(x, "requires_grad", False) for x in inputs)

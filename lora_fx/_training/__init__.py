@@ -1,0 +1,1 @@
+"""Optimizer groups, per-example gradients and private training."""

@@ -1,0 +1,132 @@
+"""`lx.per_example_grads`: each row gets its own view of the adapter, then one ordinary backward."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._check.compare import outputs_of
+from .._distributed.gather import gather
+from .._errors import OptionError, RowError, UnsupportedError
+from .._value.adapter import Adapter
+from .._value.entries import pack, untied
+from .._value.selection import Selection
+
+LossFn = Callable[..., Tensor]
+
+
+def per_example_grads(loss_fn: LossFn, adapter: Adapter, *batch: Any) -> Adapter:
+    """Each row's gradient of `loss_fn(adapter, *batch)`, which returns one loss per row.
+
+    The result's trained tensors have a leading row axis. No `.grad` is touched. In an adapter that
+    is partly frozen, the frozen tensors get zeros. Where rows cannot be told apart inside the
+    model, as among experts, the rows run one at a time.
+    """
+    adapter, count = _local(adapter), count_rows(batch)
+    if count == 0:
+        return adapter.map(lambda t: t.new_zeros(0, *t.shape))
+    try:
+        grads = _row_gradients(loss_fn, adapter, batch, count)
+    except RowError:
+        rows = [_row_gradients(loss_fn, adapter, _row(batch, i, count), 1) for i in range(count)]
+        grads = [torch.cat(column) for column in zip(*rows, strict=True)]
+    remaining = iter(grads)
+    return adapter.map(lambda _: next(remaining))
+
+
+def require_independent_rows(loss_fn: LossFn, adapter: Adapter, *batch: Any) -> None:
+    """Raise if the first or last row's loss depends on another row's view of the adapter."""
+    count = count_rows(batch)
+    for row in (0, count - 1):
+        try:
+            grads = _row_gradients(loss_fn, _local(adapter), batch, count, only=row)
+        except RowError:
+            return  # they will run one at a time
+        if any(bool(g[:row].any() or g[row + 1 :].any()) for g in grads):
+            raise UnsupportedError(
+                "one row's loss depends on other rows, through the model or the loss, so no "
+                "example has a gradient of its own: remove what mixes them"
+            )
+
+
+def _local(adapter: Adapter) -> Adapter:
+    with torch.no_grad():
+        whole = gather(adapter)
+    if whole is not adapter:
+        for mine, given in zip(whole.parameters(), adapter.parameters(), strict=True):
+            mine.requires_grad_(given.requires_grad)
+    return whole
+
+
+def count_rows(batch: Sequence[Any]) -> int:
+    sizes = {t.shape[0] for t in outputs_of(batch) if t.ndim}
+    if len(sizes) != 1:
+        raise OptionError(
+            f"the batch's tensors must all lead with the row axis, got sizes {sorted(sizes)}; "
+            "let loss_fn close over any that do not"
+        )
+    return sizes.pop()
+
+
+def _row(value: Any, index: int, count: int) -> Any:
+    if isinstance(value, Tensor):
+        return value[index : index + 1] if value.ndim else value
+    if isinstance(value, Mapping):
+        return {key: _row(item, index, count) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        items = [_row(item, index, count) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def _row_gradients(
+    loss_fn: LossFn, adapter: Adapter, batch: Sequence[Any], count: int, only: int | None = None
+) -> list[Tensor]:
+    trained = list(adapter.parameters())
+    wanted = {id(t) for t in trained if t.requires_grad} or {id(t) for t in trained}
+    with torch.enable_grad():
+        views = [
+            t.detach().requires_grad_(id(t) in wanted).expand(count, *t.shape)
+            for t in adapter.tensors
+        ]
+        layout, tensors = pack(untied(Selection(adapter.layout, tuple(views), None).entries()))
+        losses = loss_fn(Selection(layout, tensors, None), *batch)
+        if not isinstance(losses, Tensor) or losses.shape != (count,):
+            got = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
+            raise OptionError(f"loss_fn must return one loss per row, shape ({count},), got {got}")
+        total = losses.sum() if only is None else losses[only]
+    by_id = {id(t): view for t, view in zip(adapter.tensors, views, strict=True)}
+    inputs = [by_id[id(t)] for t in trained if id(t) in wanted]
+    found = iter(_gradients(total, inputs))
+    grads = [next(found) if id(t) in wanted else None for t in trained]
+    if all(grad is None for grad in grads):
+        raise OptionError("the losses do not depend on the adapter that loss_fn was given")
+    return [
+        t.new_zeros(count, *t.shape) if g is None else g
+        for t, g in zip(trained, grads, strict=True)
+    ]
+
+
+def _gradients(total: Tensor, inputs: list[Tensor]) -> Sequence[Tensor | None]:
+    if not total.requires_grad:
+        return [None] * len(inputs)
+    with torch.autocast(total.device.type, enabled=False):
+        if not _has_reentrant_checkpoint(total):
+            return torch.autograd.grad(total, inputs, allow_unused=True)
+        for view in inputs:  # that kind of checkpoint allows only a plain backward
+            view.retain_grad()
+        total.backward()
+    return [view.grad for view in inputs]
+
+
+def _has_reentrant_checkpoint(total: Tensor) -> bool:
+    nodes, seen = [total.grad_fn], set()
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            if type(node).__name__ == "CheckpointFunctionBackward":
+                return True
+            seen.add(node)
+            nodes += [parent for parent, _ in node.next_functions]
+    return False
