@@ -1,4 +1,4 @@
-"""What a model says about an adapter's entries: what a file needs to know and the tensors don't say."""
+"""What a file needs to know of a model, and an adapter's tensors do not say."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
