@@ -1,6 +1,6 @@
 """Adapters in, adapters out: `scale`, `combine` and `align`. Exact, unless asked to compress."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, overload
 
@@ -8,41 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._errors import MismatchError, OptionError, UnsupportedError, listing
+from .._errors import MismatchError, OptionError, RowError
 from .._layers.route import strengthened
 from .._value.adapter import Adapter
-from .._value.entries import Entry, Factors, groups, map_tensors, pack, untied
+from .._value.entries import Factors, groups, map_tensors, pack, untied
 from .._value.origin import joined
 from .._value.selection import Selection
-from .._value.validate import is_number, positive_int
+from .._value.validate import positive_int
+from .linear import as_amounts, require_linear
 from .padding import common_options, gathered, padded, require_alike
-
-
-def _require_linear(entries: Mapping[str, Entry], verb: str) -> dict[str, Factors]:
-    """The entries with ties resolved, if the output is linear in each of them."""
-    resolved = untied(entries)
-    factors = {p: e for p, e in resolved.items() if isinstance(e, Factors) and e.magnitude is None}
-    if len(factors) < len(resolved):
-        found = [
-            f"{path!r} {'has DoRA' if isinstance(entry, Factors) else 'replaces base values'}"
-            for path, entry in resolved.items()
-            if path not in factors
-        ]
-        way_out = "Build an lx.Adapter of the other entries, or lx.merge this one first."
-        raise UnsupportedError(listing(f"there is no exact way to {verb} these", found, way_out))
-    return factors
-
-
-def _weights(values: Any, what: str) -> Tensor:
-    if isinstance(values, Tensor) and values.ndim <= 1 and not values.is_complex():
-        return values
-    if is_number(values):
-        return torch.tensor(values, dtype=torch.float64)
-    if isinstance(values, (list, tuple)) and values:
-        parts = [_weights(value, what) for value in values]
-        if all(part.numel() == 1 for part in parts):
-            return torch.stack([part.reshape(()).to(parts[0].device) for part in parts])
-    raise OptionError(f"{what} must be finite numbers, or a tensor of at most one axis: {values!r}")
 
 
 @overload
@@ -51,22 +25,37 @@ def scale(adapter: Adapter, s: float) -> Adapter: ...
 def scale(adapter: Adapter | Selection, s: Any) -> Any: ...
 def scale(adapter: Adapter | Selection, s: Any) -> Adapter | Selection:
     """The adapter at strength `s`, differentiable in both. With one `s` per row, a selection."""
-    strength = _weights(s, "the strength")
     if isinstance(adapter, Selection):
-        _require_linear(adapter.entries(), "scale")
-        before = 1 if adapter.strength is None else adapter.strength.to(strength.device)
-        return Selection(adapter.layout, adapter.tensors, adapter.ids, strength * before)
+        require_linear(adapter.entries(), "scale")
+        strength = as_amounts(s, "the strength", 2, adapter.tensors[0])
+        strength = (
+            strength.clone() if adapter.strength is None else _times(strength, adapter.strength)
+        )
+        return Selection(adapter.layout, adapter.tensors, adapter.ids, strength, adapter.weights)
     (adapter,) = gathered([adapter])
-    _require_linear(adapter, "scale")
+    require_linear(adapter, "scale")
+    strength = as_amounts(s, "the strength", 2, adapter.tensors[0])
     if strength.numel() > 1:
         layout, tensors = pack(untied(adapter))
-        slot = torch.zeros((), dtype=torch.long)
+        slot = strength.new_zeros((), dtype=torch.long)
         return Selection(layout, tuple([t[None].clone() for t in tensors]), slot, strength.clone())
     entries = {
         path: _snapshot(strengthened(e, strength.reshape(())), e) if isinstance(e, Factors) else e
         for path, e in adapter.items()
     }
     return Adapter(entries, origin=adapter.origin)
+
+
+def _times(new: Tensor, old: Tensor) -> Tensor:
+    """The product of two strengths. A row's strength holds for each of its tokens."""
+    if any(n != m and 1 not in (n, m) for n, m in zip(new.shape, old.shape, strict=False)):
+        raise RowError(
+            f"the selection has strengths of shape {tuple(old.shape)}, "
+            f"so it cannot be scaled by some of shape {tuple(new.shape)}"
+        )
+    longer, shorter = (new, old) if new.ndim > old.ndim else (old, new)
+    shorter = shorter[:, None] if (longer.ndim, shorter.ndim) == (2, 1) else shorter
+    return longer.to(new.device) * shorter.to(new.device)
 
 
 def _snapshot(new: Factors, old: Factors) -> Factors:
@@ -85,10 +74,11 @@ def combine(
     `compression_error` gives each layer's relative error.
     """
     adapters = gathered(adapters)
-    amounts = _weights([1.0] * len(adapters) if weights is None else weights, "weights").reshape(-1)
+    weights = [1.0] * len(adapters) if weights is None else weights
+    amounts = as_amounts(weights, "weights", 1, adapters[0].tensors[0]).reshape(-1)
     if len(amounts) != len(adapters):
         raise OptionError(f"got {len(adapters)} adapters but {len(amounts)} weights")
-    resolved = [_require_linear(adapter, "combine") for adapter in adapters]
+    resolved = [require_linear(adapter, "combine") for adapter in adapters]
     entries, errors = {}, {}
     for path in sorted({path for factors in resolved for path in factors}):
         terms = [(fs[path], amounts[i]) for i, fs in enumerate(resolved) if path in fs]
@@ -104,7 +94,7 @@ def combine(
 
 def _sum(terms: list[tuple[Factors, Tensor]]) -> Factors:
     """Factors side by side have no cross terms: [B1 B2] @ [A1; A2] = B1 @ A1 + B2 @ A2."""
-    parts = [strengthened(f, weight * f.scale.detach()) for f, weight in terms]
+    parts = [strengthened(f, weight.to(f.scale.device) * f.scale.detach()) for f, weight in terms]
     count = groups(parts[0])
     a = torch.cat([f.a.unflatten(-2, (count, -1)) for f in parts], dim=-2).flatten(-3, -2)
     b = torch.cat([f.b for f in parts], dim=-1).to(a.dtype)

@@ -19,7 +19,10 @@ from .._value.origin import Origin, joined
 from .._value.selection import Selection
 from .._value.validate import float_dtype, positive_int
 from . import refill
+from .linear import Amounts, as_amounts, require_linear
 from .padding import gathered, padded
+
+Ids = Tensor | int | str | None | Sequence["Ids"]
 
 _NAMES = threading.Lock()  # held only while names are read or changed
 
@@ -100,13 +103,32 @@ class Bank:
     def __iter__(self) -> Any:
         return (self[slot] for slot, held in enumerate(self._held) if held is not None)
 
-    def select(self, ids: Tensor | int | str | Sequence[int | str | None] | None) -> Selection:
-        """One adapter for the batch, or one per row. -1 or None stands for the base."""
+    def select(self, ids: Ids) -> Selection:
+        """One adapter for the batch, one per row, or one per token. -1 or None is the base."""
+        return self._selection(self._ids(ids, (0, 1, 2), "(), (rows,) or (rows, tokens)"), None)
+
+    def mix(self, ids: Ids, weights: Amounts) -> Selection:
+        """The weighted sum of k adapters' updates, for the batch, each row or each token."""
+        require_linear(unpack(self._layout, self._tensors), "mix")
+        slots = self._ids(ids, (1, 2, 3), "(k,), (rows, k) or (rows, tokens, k)")
+        amounts = as_amounts(weights, "weights", 3, self._tensors[0])
+        if slots.shape not in (amounts.shape, amounts.shape[-1:]):
+            raise RowError(
+                f"expected a weight for each id, got ids of shape {tuple(slots.shape)} "
+                f"and weights of shape {tuple(amounts.shape)}"
+            )
+        return self._selection(slots.expand(amounts.shape).contiguous(), amounts.clone())
+
+    def _ids(self, ids: Ids, axes: tuple[int, ...], shapes: str) -> Tensor:
         if not isinstance(ids, Tensor):
             ids = self._numbers(ids)
-        if ids.ndim > 1 or not ids.numel() or ids.is_floating_point() or ids.dtype == torch.bool:
+        integers = not (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool)
+        if ids.ndim not in axes or not ids.numel() or not integers:
             got = f"{ids.dtype} {tuple(ids.shape)}"
-            raise RowError(f"ids must be integers, one value or one per row, got {got}")
+            raise RowError(f"ids must be names or integers of shape {shapes}, got {got}")
+        return ids
+
+    def _selection(self, ids: Tensor, weights: Tensor | None) -> Selection:
         ids, tensors = ids.to(torch.long, copy=True), self._tensors
         known = ids.device.type == "cpu" and not is_transformed()
         if known:
@@ -117,21 +139,29 @@ class Bank:
             if not used.issuperset(range(len(self))) and torch.is_grad_enabled():
                 sources = enumerate(self._sources)
                 tensors = _stacked([a if i in used else _unused(a) for i, a in sources])._tensors
-        return Selection(self._layout, tensors, ids.to(tensors[0].device))
+        return Selection(self._layout, tensors, ids.to(tensors[0].device), None, weights)
 
-    def _numbers(self, ids: Any) -> Tensor:
-        def number(name: Any) -> int:
-            return -1 if name is None or (type(name) is int and name == -1) else self._slot(name)
-
-        def numbers() -> Tensor:
-            return torch.tensor(
-                [*map(number, ids)] if isinstance(ids, (list, tuple)) else number(ids)
-            )
-
+    def _numbers(self, ids: Ids) -> Tensor:
         if torch.compiler.is_compiling():
-            return numbers()
-        with _NAMES:
-            return numbers()
+            numbers, shape = self._flat_numbers(ids, 3)
+        else:
+            with _NAMES:
+                numbers, shape = self._flat_numbers(ids, 3)
+        return torch.tensor(numbers, dtype=torch.long).reshape(shape)
+
+    def _flat_numbers(self, ids: object, axes: int) -> tuple[list[int], tuple[int, ...]]:
+        """The slots that nested lists of names stand for, and the shape of those lists."""
+        if not isinstance(ids, (list, tuple)) or not axes:
+            return [-1 if ids is None or (type(ids) is int and ids == -1) else self._slot(ids)], ()
+        parts = [self._flat_numbers(part, axes - 1) for part in ids]
+        inner = parts[0][1] if parts else ()
+        for _, shape in parts:
+            if shape != inner:
+                raise RowError(
+                    f"the lists of ids must have one shape, got {inner} and {shape}: "
+                    "pad the short ones with None"
+                )
+        return [number for numbers, _ in parts for number in numbers], (len(parts), *inner)
 
     def _require_fresh(self) -> None:
         message = "an adapter has changed since lx.stack copied it: stack the adapters in each step"

@@ -1,8 +1,7 @@
-"""`Selection`: stacked adapters, and which of them each row of a batch takes."""
+"""`Selection`: stacked adapters, and which of them each row or token of a batch takes."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -12,36 +11,64 @@ from .entries import Entry, Layout, unpack
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Selection:
-    """What `bank.select` returns. It goes wherever an adapter goes."""
+    """What `bank.select` and `bank.mix` return. It goes wherever an adapter goes, and is a pytree.
+
+    Args:
+        layout: The paths and parts of the entries, as one string.
+        tensors: The bank's tensors, each with a leading slot axis.
+        ids: The slot to use, of shape (), (rows,) or (rows, tokens). -1 is the base. None means
+            that row i takes slot i.
+        strength: What the update is multiplied by, of shape (), (rows,) or (rows, tokens).
+        weights: Only in a mixture, where `ids` and `weights` have one shape, with a further last
+            axis over the adapters that are mixed.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 3)).requires_grad_(False)
+        >>> bank = lx.stack({"legal": lx.init(model), "medical": lx.init(model)})
+        >>> bank.select(["medical", None]).ids
+        tensor([ 1, -1])
+    """
 
     layout: Layout
-    tensors: tuple[Tensor, ...]  # each with a leading slot axis
-    ids: Tensor | None  # one slot, or one per row; -1 is the base. None: row i takes slot i
-    strength: Tensor | None = None  # one value, or one per row
+    tensors: tuple[Tensor, ...]
+    ids: Tensor | None
+    strength: Tensor | None = None
+    weights: Tensor | None = None
 
     def entries(self) -> dict[str, Entry]:
+        """The stacked entries, by path."""
         return unpack(self.layout, self.tensors)
 
+    def require_fresh(self) -> None:
+        """Raise if an adapter has changed since `lx.stack` copied it."""
+
     def __repr__(self) -> str:
-        return f"Selection(ids={self.ids}, {len(self.entries())} entries)"
+        mixed = "" if self.weights is None else f", weights={self.weights}"
+        return f"Selection(ids={self.ids}{mixed}, {len(self.entries())} entries)"
 
 
-def _flatten(s: Selection) -> tuple[list[Tensor], Any]:
-    extras = [t for t in (s.ids, s.strength) if t is not None]
-    return [*s.tensors, *extras], (s.layout, s.ids is not None, s.strength is not None)
+# The layout, and whether there are ids, a strength and weights.
+_Context = tuple[Layout, bool, bool, bool]
 
 
-def _flatten_with_keys(selection: Selection) -> tuple[list[tuple[Any, Tensor]], Any]:
-    leaves, context = _flatten(selection)
+def _flatten(s: Selection) -> tuple[list[Tensor], _Context]:
+    choice = [t for t in (s.ids, s.strength, s.weights) if t is not None]
+    context = (s.layout, s.ids is not None, s.strength is not None, s.weights is not None)
+    return [*s.tensors, *choice], context
+
+
+def _flatten_with_keys(s: Selection) -> tuple[list[tuple[pytree.KeyEntry, Tensor]], _Context]:
+    leaves, context = _flatten(s)
     return [(pytree.SequenceKey(i), leaf) for i, leaf in enumerate(leaves)], context
 
 
-def _unflatten(leaves: Iterable[Any], context: Any) -> Selection:
-    layout, has_ids, has_strength = context
+def _unflatten(leaves: Iterable[Tensor], context: _Context) -> Selection:
+    layout, has_ids, has_strength, has_weights = context
     tensors = list(leaves)
+    weights = tensors.pop() if has_weights else None
     strength = tensors.pop() if has_strength else None
     ids = tensors.pop() if has_ids else None
-    return Selection(layout, tuple(tensors), ids, strength)
+    return Selection(layout, tuple(tensors), ids, strength, weights)
 
 
 pytree.register_pytree_node(
@@ -50,6 +77,7 @@ pytree.register_pytree_node(
     _unflatten,
     serialized_type_name="lora_fx.Selection",
     to_dumpable_context=list,
-    from_dumpable_context=tuple,
+    # Programs that release 0.1 exported have no flag for the weights.
+    from_dumpable_context=lambda dumped: (*dumped, False)[:4],
     flatten_with_keys_fn=_flatten_with_keys,
 )
