@@ -1,6 +1,6 @@
 """An adapter spread over a device mesh, and its checkpoint."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +11,32 @@ from .._value.adapter import Adapter, as_adapter, assemble
 from .._value.entries import tensor_names
 from .gather import buckets, gather, shard_like
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
-def distribute(adapter: Adapter, mesh: Any, *, shard: bool = False) -> Adapter:
+
+def distribute(adapter: Adapter, mesh: "DeviceMesh", *, shard: bool = False) -> Adapter:
     """New DTensor leaves that hold the first rank's values. Backward averages over the mesh.
 
-    With `shard`, each rank keeps a slice of each trained tensor (along the mesh's last axis), and
-    so of its gradient and optimizer state. Every rank must call this.
+    Every rank must call this, with an adapter of the same layout.
+
+    Args:
+        adapter: The adapter to start from.
+        mesh: The ranks that train it together, from `init_device_mesh`.
+        shard: Whether each rank keeps only a slice of each trained tensor (along the mesh's last
+            axis), and so of its gradient and optimizer state.
+
+    Returns:
+        An adapter for `lx.functional` and an optimizer.
+
+    Example:
+        >>> from torch import distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> mesh = dist.init_device_mesh("cpu", (1,))
+        >>> adapter = lx.distribute(lx.init(nn.Linear(4, 3).requires_grad_(False)), mesh)
+        >>> adapter[""].a.placements
+        (Replicate(),)
+        >>> dist.destroy_process_group()
     """
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import Replicate, Shard
@@ -41,15 +61,15 @@ def distribute(adapter: Adapter, mesh: Any, *, shard: bool = False) -> Adapter:
     return assemble(adapter.layout, tensors, adapter.origin)
 
 
-def _require_one_layout(mesh: Any, mine: object) -> None:
+def _require_one_layout(mesh: "DeviceMesh", mine: object) -> None:
     for group in mesh.get_all_groups():
-        everyone: list[Any] = [None] * dist.get_world_size(group)
+        everyone: list[object] = [None] * dist.get_world_size(group)
         dist.all_gather_object(everyone, mine, group=group)
         if any(other != mine for other in everyone):
             raise MismatchError("the ranks gave adapters of different layouts: init them alike")
 
 
-def _broadcast(mesh: Any, values: list[Tensor]) -> None:
+def _broadcast(mesh: "DeviceMesh", values: list[Tensor]) -> None:
     for bucket in buckets(values, range(len(values))):
         flat = torch.cat([values[i].flatten() for i in bucket])
         for group in mesh.get_all_groups():
@@ -61,8 +81,17 @@ def _broadcast(mesh: Any, values: list[Tensor]) -> None:
 class TrainingState:
     """An adapter and its optimizer, as Distributed Checkpoint saves and restores them in place.
 
-    `dcp.save({"lora": lx.TrainingState(adapter, optimizer)}, checkpoint_id=folder)`, and likewise
-    `dcp.load`, at any world size.
+    `dcp.load` takes the same mapping as `dcp.save`, at any world size.
+
+    Args:
+        adapter: The adapter that is trained, distributed or not.
+        optimizer: The optimizer over its parameters.
+
+    Example:
+        >>> adapter = lx.init(nn.Linear(4, 3).requires_grad_(False))
+        >>> state = lx.TrainingState(adapter, torch.optim.AdamW(adapter.parameters()))
+        >>> list(state.state_dict())  # what dcp.save({"lora": state}, checkpoint_id=...) writes
+        ['adapter', 'optimizer']
     """
 
     def __init__(self, adapter: Adapter, optimizer: torch.optim.Optimizer) -> None:

@@ -4,7 +4,7 @@ Tensors travel in a few flat buckets, so a step costs one collective a bucket, n
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -13,26 +13,45 @@ from torch.nn import functional as F
 
 from .._value.adapter import Adapter, as_adapter, assemble
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Placement
+
 BUCKET_BYTES = 25 * 2**20
 _PENDING = "_lora_fx_pending"  # on a leaf: its local gradient from steps that skipped the sync
 
 
-def is_distributed(tensor: object) -> bool:
+def is_distributed(tensor: object) -> TypeGuard["DTensor"]:
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
 
 
-def whole(tensor: Any) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
     """A plain tensor with all of a DTensor's values. Every rank must call this."""
-    full: Tensor = tensor.full_tensor() if is_distributed(tensor) else tensor
-    return full
+    return tensor.full_tensor() if is_distributed(tensor) else tensor
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """The values that this rank holds."""
+    return tensor.to_local() if is_distributed(tensor) else tensor
 
 
 def gather(adapter: Adapter, *, sync: bool = True) -> Adapter:
     """A distributed adapter as plain tensors, whose backward averages gradients over the mesh.
 
     Every lora_fx function does this itself. Call it to share one gather among several calls, to
-    stay outside a `fullgraph=True` region, or with `sync=False` while accumulating: those
-    gradients stay on the rank until the next backward that syncs.
+    stay outside a `fullgraph=True` region, or to accumulate gradients. Every rank must call it.
+
+    Args:
+        adapter: One from `lx.distribute`, or any other of DTensors. A plain one is returned as is.
+        sync: With False, gradients stay on the rank until the next backward that syncs.
+
+    Returns:
+        An adapter of whole, plain tensors.
+
+    Example:
+        >>> adapter = lx.init(nn.Linear(4, 3).requires_grad_(False))
+        >>> lx.gather(adapter) is adapter
+        True
     """
     if not any(is_distributed(t) for t in as_adapter(adapter).tensors):
         return adapter
@@ -42,10 +61,9 @@ def gather(adapter: Adapter, *, sync: bool = True) -> Adapter:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _gather(adapter: Adapter, sync: bool) -> Adapter:
-    function: Any = _Gather
     tensors = list(adapter.tensors)
     for bucket in buckets(tensors, [i for i, t in enumerate(tensors) if is_distributed(t)]):
-        full = function.apply(sync, *[tensors[i] for i in bucket])
+        full = _Gather.apply(sync, *[tensors[i] for i in bucket])
         for index, tensor in zip(bucket, full, strict=True):
             tensors[index] = tensor
     return assemble(adapter.layout, tensors, adapter.origin)
@@ -53,7 +71,7 @@ def _gather(adapter: Adapter, sync: bool) -> Adapter:
 
 def buckets(tensors: Sequence[Tensor], indices: Sequence[int]) -> Iterator[list[int]]:
     """Split `indices` into runs of tensors that can share one collective."""
-    kinds: dict[Any, list[int]] = {}
+    kinds: dict[object, list[int]] = {}
     for i in indices:
         t = tensors[i]
         spread = getattr(t, "device_mesh", None), getattr(t, "placements", None)
@@ -70,24 +88,39 @@ def buckets(tensors: Sequence[Tensor], indices: Sequence[int]) -> Iterator[list[
         yield bucket
 
 
-def shard_like(full: Tensor, mesh: Any, placements: Sequence[Any]) -> Tensor:
+def shard_like(full: Tensor, mesh: "DeviceMesh", placements: Sequence["Placement"]) -> Tensor:
     """A DTensor from values that every rank already has, with no communication."""
     from torch.distributed.tensor import distribute_tensor
 
-    spread: Any = distribute_tensor(full.detach(), mesh, placements, src_data_rank=None)
+    spread = distribute_tensor(full.detach(), mesh, placements, src_data_rank=None)
     return _from_local(spread.to_local().clone(), spread)
 
 
-def _from_local(local: Tensor, like: Any) -> Tensor:
+def _from_local(local: Tensor, like: "DTensor") -> Tensor:
     made: Tensor = type(like).from_local(
         local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
     )
     return made
 
 
-def _shard_axis(tensor: Any) -> int | None:
-    """The mesh axis along which the tensor's first axis is split, if any."""
-    return next((i for i, p in enumerate(tensor.placements) if p.is_shard()), None)
+def _row_split(tensor: "DTensor") -> int | None:
+    """The mesh axis along which the tensor's rows are split, if that is all that is done to it."""
+    from torch.distributed.tensor import Shard
+
+    spread = [(axis, p) for axis, p in enumerate(tensor.placements) if not p.is_replicate()]
+    simple = len(spread) == 1 and type(spread[0][1]) is Shard and spread[0][1] == Shard(0)
+    return spread[0][0] if simple else None
+
+
+def _share_of(full: Tensor, leaf: "DTensor", axis: int | None) -> Tensor:
+    """This rank's share of a leaf's gradient. `axis` is the leaf's `_row_split`."""
+    mesh = leaf.device_mesh
+    if axis is not None:
+        rows = -(-leaf.shape[0] // mesh.size(axis))
+        return _from_local(full[rows * mesh.get_local_rank(axis) :][:rows].clone(), leaf)
+    if all(placement.is_replicate() for placement in leaf.placements):
+        return _from_local(full.clone(), leaf)
+    return shard_like(full, mesh, leaf.placements)
 
 
 def _padded(tensor: Tensor, rows: int) -> Tensor:
@@ -95,7 +128,7 @@ def _padded(tensor: Tensor, rows: int) -> Tensor:
     return F.pad(flat, (0, 0, 0, rows - tensor.shape[0]))
 
 
-def _all_gather(leaves: Sequence[Any], axis: int) -> list[Tensor]:
+def _all_gather(leaves: Sequence["DTensor"], axis: int) -> list[Tensor]:
     mesh = leaves[0].device_mesh
     ranks = mesh.size(axis)
     shards = [_padded(t.to_local(), -(-t.shape[0] // ranks)).flatten() for t in leaves]
@@ -109,9 +142,9 @@ def _all_gather(leaves: Sequence[Any], axis: int) -> list[Tensor]:
     ]
 
 
-def _average(leaves: Sequence[Any], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+def _average(leaves: Sequence["DTensor"], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Mean gradients, spread as their leaves are. One that no rank computed stays None."""
-    mesh, axis = leaves[0].device_mesh, _shard_axis(leaves[0])
+    mesh, axis = leaves[0].device_mesh, _row_split(leaves[0])
     like = leaves[0].to_local()
     pairs = zip(leaves, grads, strict=True)
     flats = [like.new_zeros(t.numel()) if g is None else g.flatten() for t, g in pairs]
@@ -120,25 +153,23 @@ def _average(leaves: Sequence[Any], grads: Sequence[Tensor | None]) -> list[Tens
         dist.all_reduce(flat, group=mesh.get_group(mesh_axis))
     *means, flags = flat.split([*(t.numel() for t in leaves), len(leaves)])
     used = flags.tolist() if any(g is None for g in grads) else [True] * len(leaves)
-    result: list[Tensor | None] = []
-    for leaf, mean, was_used in zip(leaves, means, used, strict=True):
-        local = mean.view(leaf.shape)
-        if axis is not None:
-            rows = -(-leaf.shape[0] // mesh.size(axis))
-            local = local[rows * mesh.get_local_rank(axis) :][:rows]
-        result.append(_from_local(local.clone(), leaf) if was_used else None)
-    return result
+    return [
+        _share_of(mean.view(leaf.shape), leaf, axis) if was_used else None
+        for leaf, mean, was_used in zip(leaves, means, used, strict=True)
+    ]
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sync: bool, *leaves: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, sync: bool, *leaves: "DTensor") -> tuple[Tensor, ...]:
         ctx.sync, ctx.leaves = sync, leaves
         ctx.set_materialize_grads(False)
-        axis = _shard_axis(leaves[0])
-        if axis is None:
+        axis = _row_split(leaves[0])
+        if axis is not None:
+            return tuple(_all_gather(leaves, axis))
+        if all(placement.is_replicate() for placement in leaves[0].placements):
             return tuple(t.to_local().clone() for t in leaves)
-        return tuple(_all_gather(leaves, axis))
+        return tuple(t.full_tensor().clone() for t in leaves)  # a collective for each tensor
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

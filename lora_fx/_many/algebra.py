@@ -1,49 +1,102 @@
 """Adapters in, adapters out: `scale`, `combine` and `align`. Exact, unless asked to compress."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, overload
+from typing import overload
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._errors import MismatchError, OptionError, RowError
-from .._layers.route import strengthened
+from .._errors import MismatchError, OptionError, RowError, TargetError, listing, suggest
 from .._value.adapter import Adapter
-from .._value.entries import Factors, groups, map_tensors, pack, untied
+from .._value.entries import Entry, Factors, Tied, follow, groups, map_tensors, pack, untied
 from .._value.origin import joined
 from .._value.selection import Selection
-from .._value.validate import positive_int
-from .linear import as_amounts, require_linear
+from .._value.validate import is_number, positive_int
+from .linear import Amounts, as_amounts, require_linear
 from .padding import common_options, gathered, padded, require_alike
 
 
 @overload
-def scale(adapter: Adapter, s: float) -> Adapter: ...
+def scale(adapter: Adapter, s: float | Mapping[str, float | Tensor]) -> Adapter: ...
 @overload
-def scale(adapter: Adapter | Selection, s: Any) -> Any: ...
-def scale(adapter: Adapter | Selection, s: Any) -> Adapter | Selection:
-    """The adapter at strength `s`, differentiable in both. With one `s` per row, a selection."""
+def scale(adapter: Selection, s: Amounts) -> Selection: ...
+@overload
+def scale(adapter: Adapter, s: Amounts) -> Adapter | Selection: ...
+def scale(
+    adapter: Adapter | Selection, s: Amounts | Mapping[str, float | Tensor]
+) -> Adapter | Selection:
+    """The adapter with its update multiplied by `s`. It is differentiable in both.
+
+    DoRA, replaced tensors and token rows are not linear in a strength, so they are refused.
+
+    Args:
+        adapter: An adapter or a selection.
+        s: One strength, or one for each row or token, in the shape (rows,) or (rows, tokens).
+            Or, for an adapter, a mapping from the starts of paths to strengths. The longest
+            match wins, and the other layers take `"*"`, which is 1 unless it is given. A part
+            whose strength is the number 1 need not be linear.
+
+    Returns:
+        A selection if it was given one or if `s` differs by row; otherwise a new adapter.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3)).requires_grad_(False)
+        >>> half = lx.scale(lx.init(model), 0.5)
+        >>> by_part = lx.scale(lx.init(model), {"0": 0.5, "*": 1.0})
+    """
     if isinstance(adapter, Selection):
+        if isinstance(s, Mapping):
+            raise OptionError("strengths by part are for an adapter: scale it before it is stacked")
         require_linear(adapter.entries(), "scale")
-        strength = as_amounts(s, "the strength", 2, adapter.tensors[0])
-        strength = (
-            strength.clone() if adapter.strength is None else _times(strength, adapter.strength)
-        )
-        return Selection(adapter.layout, adapter.tensors, adapter.ids, strength, adapter.weights)
+        strength, old = as_amounts(s, "the strength", 2, adapter.tensors[0]), adapter.strength
+        strength = strength.clone() if old is None else _times(strength, old)
+        check = None if torch.compiler.is_compiling() else adapter.check  # a graph would guard it
+        layout, tensors = adapter.layout, adapter.tensors
+        return Selection(layout, tensors, adapter.ids, strength, adapter.weights, check)
     (adapter,) = gathered([adapter])
+    if isinstance(s, Mapping):
+        return _scaled_by_part(adapter, s)
     require_linear(adapter, "scale")
     strength = as_amounts(s, "the strength", 2, adapter.tensors[0])
     if strength.numel() > 1:
         layout, tensors = pack(untied(adapter))
         slot = strength.new_zeros((), dtype=torch.long)
         return Selection(layout, tuple([t[None].clone() for t in tensors]), slot, strength.clone())
-    entries = {
-        path: _snapshot(strengthened(e, strength.reshape(())), e) if isinstance(e, Factors) else e
-        for path, e in adapter.items()
-    }
+    entries = {path: _scaled(entry, strength.reshape(())) for path, entry in adapter.items()}
     return Adapter(entries, origin=adapter.origin)
+
+
+def _scaled_by_part(adapter: Adapter, strengths: Mapping[str, float | Tensor]) -> Adapter:
+    parts = _parts_of(adapter, strengths)
+    like = adapter.tensors[0]
+    given = {"*": 1.0, **strengths}
+    amounts = {k: as_amounts(s, f"the strength of {k!r}", 0, like) for k, s in given.items()}
+    entries: dict[str, Entry] = {}
+    for path, entry in adapter.items():
+        part = parts[path]
+        if isinstance(entry, Tied) and parts[entry.source] != part:
+            entry = follow(adapter[entry.source])  # the two may differ now
+        if not (is_number(given[part]) and given[part] == 1) and not isinstance(entry, Tied):
+            require_linear({path: entry}, "scale")
+        entries[path] = _scaled(entry, amounts[part])
+    return Adapter(entries, origin=adapter.origin)
+
+
+def _parts_of(adapter: Adapter, names: Collection[str]) -> dict[str, str]:
+    """For each path, the longest of `names` that is the path or one of its parents, or "*"."""
+    parts, known = {}, {"*": None}
+    for path in adapter:
+        steps = path.split(".")
+        parents = [".".join(steps[:count]) for count in range(len(steps), -1, -1)]
+        known.update(dict.fromkeys(parents))
+        parts[path] = next((parent for parent in parents if parent in names), "*")
+    unknown = [f"{name!r}{suggest(str(name), known)}" for name in names if name not in known]
+    if unknown:
+        way_out = 'Give a module\'s path from the top of the model, or "*" for all the rest.'
+        raise TargetError(listing("no path of the adapter starts with", unknown, way_out))
+    return parts
 
 
 def _times(new: Tensor, old: Tensor) -> Tensor:
@@ -58,20 +111,46 @@ def _times(new: Tensor, old: Tensor) -> Tensor:
     return longer.to(new.device) * shorter.to(new.device)
 
 
-def _snapshot(new: Factors, old: Factors) -> Factors:
-    bias = None if new.bias is None else new.bias.to(old.b.dtype)
-    return new._replace(
-        a=new.a.contiguous().clone(), b=new.b.to(old.b.dtype).contiguous(), bias=bias
+def _scaled(entry: Entry, strength: Tensor) -> Entry:
+    """A copy of the entry, with the strength folded in if it is `Factors`."""
+    if not isinstance(entry, Factors):
+        return map_tensors(_copy, entry)
+    strength = strength.to(entry.b.device)
+
+    def times(tensor: Tensor) -> Tensor:
+        wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+        return (wide * strength).to(entry.b.dtype).contiguous()
+
+    return entry._replace(
+        a=_copy(entry.a),
+        b=times(entry.b),
+        magnitude=None if entry.magnitude is None else _copy(entry.magnitude),
+        bias=None if entry.bias is None else times(entry.bias),
     )
 
 
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def combine(
-    adapters: Sequence[Adapter], weights: Any = None, *, rank: int | None = None
+    adapters: Sequence[Adapter], weights: Amounts | None = None, *, rank: int | None = None
 ) -> Adapter:
     """The adapter whose update is the weighted sum of the updates. Its rank is the sum of theirs.
 
-    With `rank`, each layer is cut to the best update of at most that rank, and the result's
-    `compression_error` gives each layer's relative error.
+    Args:
+        adapters: Adapters of one model, without DoRA, replaced tensors or token rows.
+        weights: A number for each adapter, 1 by default. A tensor of them gets gradients.
+        rank: Cuts each layer to the best update of at most this rank. The result's
+            `compression_error` then gives each layer's relative error.
+
+    Returns:
+        A new adapter, differentiable in the given ones.
+
+    Example:
+        >>> layer = nn.Linear(4, 3).requires_grad_(False)
+        >>> lx.combine([lx.init(layer, rank=1), lx.init(layer, rank=2)], [0.7, -0.3])
+        Adapter(1 entries, rank 3, 21 parameters)
     """
     adapters = gathered(adapters)
     weights = [1.0] * len(adapters) if weights is None else weights
@@ -94,14 +173,16 @@ def combine(
 
 def _sum(terms: list[tuple[Factors, Tensor]]) -> Factors:
     """Factors side by side have no cross terms: [B1 B2] @ [A1; A2] = B1 @ A1 + B2 @ A2."""
-    parts = [strengthened(f, weight.to(f.scale.device) * f.scale.detach()) for f, weight in terms]
+    parts = [f for f, _ in terms]
+    strengths = [weight.to(f.scale.device) * f.scale.detach() for f, weight in terms]
+    pairs = list(zip(parts, strengths, strict=True))
     count = groups(parts[0])
     a = torch.cat([f.a.unflatten(-2, (count, -1)) for f in parts], dim=-2).flatten(-3, -2)
-    b = torch.cat([f.b for f in parts], dim=-1).to(a.dtype)
-    biases = [f.bias for f in parts if f.bias is not None]
+    b = torch.cat([f.b.to(s.dtype) * s for f, s in pairs], dim=-1).to(a.dtype)
+    biases = [f.bias.to(s.dtype) * s for f, s in pairs if f.bias is not None]
     bias = torch.stack(biases).sum(0).to(a.dtype) if biases else None
     rates, compute_dtype = common_options(parts)
-    return Factors(a, b, torch.ones(()), None, bias, max(map(float, rates)), compute_dtype)
+    return Factors(a, b, a.new_ones(()), None, bias, max(map(float, rates)), compute_dtype)
 
 
 def _compressed(path: str, f: Factors, rank: int) -> tuple[Factors, float]:
@@ -127,7 +208,19 @@ def _compressed(path: str, f: Factors, rank: int) -> tuple[Factors, float]:
 
 
 def align(adapters: Sequence[Adapter]) -> list[Adapter]:
-    """The same adapters, padded with zeros to one layout so that they all share a graph."""
+    """The same adapters, padded with zeros to one layout so that they all share a graph.
+
+    Args:
+        adapters: Adapters of one model, which may differ in rank and in targets.
+
+    Returns:
+        A copy of each, with the same outputs as the original.
+
+    Example:
+        >>> layer = nn.Linear(4, 3).requires_grad_(False)
+        >>> [a[""].a.shape[0] for a in lx.align([lx.init(layer, rank=1), lx.init(layer, rank=2)])]
+        [2, 2]
+    """
     adapters = gathered(adapters)
     resolved = [untied(adapter) for adapter in adapters]
     columns = {}
@@ -143,9 +236,7 @@ def align(adapters: Sequence[Adapter]) -> list[Adapter]:
     trainable = any(t.requires_grad for adapter in adapters for t in adapter.parameters())
     aligned = []
     for i in range(len(adapters)):
-        copies = {
-            p: map_tensors(lambda t: t.contiguous().clone(), c[i]) for p, c in columns.items()
-        }
+        copies = {p: map_tensors(_copy, c[i]) for p, c in columns.items()}
         aligned.append(Adapter(copies, origin=origin))
         for tensor in aligned[-1].parameters():
             if trainable and not tensor.requires_grad:

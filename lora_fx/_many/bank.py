@@ -2,33 +2,52 @@
 
 import operator
 import threading
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._call.routing import require_in_range
-from .._errors import MismatchError, OptionError, RowError, UnsupportedError, listing, suggest
+from .._errors import OptionError, RowError, UnsupportedError, suggest
 from .._model.init import init
 from .._model.targets import ALL_LINEAR, Targets
-from .._torch.tensors import assert_in_graph, is_transformed, version
-from .._value.adapter import Adapter, assemble
-from .._value.entries import Entry, outline, pack, tensors_of, unpack, untied, with_fields
+from .._torch.static import keep_static
+from .._torch.tensors import assert_in_graph, is_transformed
+from .._value.adapter import Adapter
+from .._value.entries import Entry, outline, pack, unpack, untied
 from .._value.origin import Origin, joined
 from .._value.selection import Selection
 from .._value.validate import float_dtype, positive_int
 from . import refill
+from .ids import Ids, flattened
 from .linear import Amounts, as_amounts, require_linear
-from .padding import gathered, padded
+from .padding import gathered, stacked
+from .sources import STALE, Watch, without_gradient
 
-Ids = Tensor | int | str | None | Sequence["Ids"]
-
+# The locks are not the bank's own because Dynamo cannot make one, and banks are made in graphs.
 _NAMES = threading.Lock()  # held only while names are read or changed
+_WRITING = threading.RLock()  # held from the check of a new name until its slot is written
 
 
 class Bank:
-    """Made by `lx.stack` or `Bank.empty`. `bank.select(ids)` goes wherever an adapter goes."""
+    """Adapters of one model in numbered slots, made by `lx.stack` or `Bank.empty`.
+
+    Args:
+        entries: Entries whose tensors all have a leading slot axis.
+        origin: What is known of the model.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 3)).requires_grad_(False)
+        >>> bank = lx.Bank.empty(model, slots=4, rank=8)
+        >>> bank.set_(0, lx.init(model, rank=2), "legal")
+        >>> lx.functional(model)(bank.select(["legal", None]), torch.ones(2, 4)).shape
+        torch.Size([2, 3])
+    """
+
+    _watch: Watch | None = None  # over the adapters that a differentiable bank was copied from
+    _pool: weakref.ref[object] | None = None  # the pool that alone may write to the slots
 
     def __init__(self, entries: Mapping[str, Entry], origin: Origin) -> None:
         self._layout, self._tensors = pack({p: refill.arranged(e) for p, e in entries.items()})
@@ -36,9 +55,7 @@ class Bank:
         slots = self._tensors[0].shape[0]
         self._names: list[str | None] = [None] * slots
         self._held: list[refill.Held | None] = [None] * slots
-        self._sources: list[Adapter] = []  # of a differentiable bank
-        self._leaves: list[Adapter] = []  # the same, as given: perhaps distributed
-        self._versions: list[list[int]] = []
+        self._sources: list[Adapter] = []  # of a differentiable bank, gathered if distributed
 
     @classmethod
     def empty(
@@ -53,8 +70,21 @@ class Bank:
     ) -> "Bank":
         """A bank for serving, sized ahead. An empty slot gives the base's output.
 
-        `dtype` defaults to the base's. `parts` are `lx.init`'s keywords for what the slots may
-        also hold: `dora`, `lora_bias`, `bias`, `full`, `tokens`, `compute_dtype` and so on.
+        Args:
+            model: The base.
+            targets: The layers that its adapters may change, as for `lx.init`.
+            slots: How many adapters it holds at once.
+            rank: The highest rank that fits, for all layers or by name.
+            dtype: What the slots are stored in; by default the base's dtype.
+            **parts: `lx.init`'s keywords for what the slots may also hold, such as `dora`,
+                `lora_bias`, `bias`, `full`, `tokens` and `compute_dtype`.
+
+        Returns:
+            A bank to fill with `set_`, or to give to `lx.Pool`.
+
+        Example:
+            >>> lx.Bank.empty(nn.Linear(4, 3).requires_grad_(False), slots=32, rank=8)
+            Bank(0 of 32 slots filled, 1 entries)
         """
         positive_int("slots", slots)
         float_dtype("dtype", dtype)
@@ -69,6 +99,18 @@ class Bank:
             stored = {path: refill.empty_slots(entry, slots) for path, entry in entries.items()}
             return cls(stored, template.origin)
 
+    def __getstate__(self) -> dict[str, object]:
+        left_out = ("_watch", "_pool", "_tensors") if self._sources else ("_pool",)
+        return {name: value for name, value in vars(self).items() if name not in left_out}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A copy of a differentiable bank is a new stack of the copies of its adapters."""
+        vars(self).update({k: v for k, v in state.items() if k not in ("_leaves", "_versions")})
+        if self._sources:
+            with torch.inference_mode(False), torch.enable_grad():
+                again = stack(self._sources)
+            vars(self).update(vars(again), _names=self._names)
+
     def __len__(self) -> int:
         return len(self._names)
 
@@ -81,34 +123,67 @@ class Bank:
         """Each slot's name, or None."""
         return list(self._names)
 
-    def _slot(self, slot: Any) -> int:
+    def _slot(self, slot: object) -> int:
         if isinstance(slot, str):
             if slot not in self._names:
                 known = filter(None, self._names)
                 raise RowError(f"the bank holds no adapter named {slot!r}{suggest(slot, known)}")
             return self._names.index(slot)
-        if isinstance(slot, bool) or not hasattr(slot, "__index__") or not 0 <= slot < len(self):
-            raise RowError(f"expected a name or a slot from 0 to {len(self) - 1}, got {slot!r}")
-        return operator.index(slot)
+        if not isinstance(slot, bool) and hasattr(slot, "__index__"):
+            index = operator.index(slot)
+            if 0 <= index < len(self):
+                return index
+        raise RowError(f"expected a name or a slot from 0 to {len(self) - 1}, got {slot!r}")
 
     def __getitem__(self, slot: int | str) -> Adapter:
         """A copy of one adapter, at its own rank and with its own targets."""
         index = self._slot(slot)
-        outline = self._held[index]
-        if outline is None:
+        held = self._held[index]
+        if held is None:
             raise RowError(f"slot {index} is empty")
-        entries = refill.read(unpack(self._layout, self._tensors), index, outline)
+        entries = refill.read(unpack(self._layout, self._tensors), index, held)
         return Adapter(entries, origin=self._origin).requires_grad_(bool(self._sources))
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Adapter]:
         return (self[slot] for slot, held in enumerate(self._held) if held is not None)
 
     def select(self, ids: Ids) -> Selection:
-        """One adapter for the batch, one per row, or one per token. -1 or None is the base."""
+        """Choose one adapter for the whole batch, for each row, or for each token.
+
+        Args:
+            ids: A name or a slot's number, or lists or a tensor of them of shape (rows,) or
+                (rows, tokens). None or -1 stands for the base.
+
+        Returns:
+            A selection, which goes wherever an adapter goes.
+
+        Example:
+            >>> layer = nn.Linear(4, 3).requires_grad_(False)
+            >>> bank = lx.stack({"legal": lx.init(layer), "medical": lx.init(layer)})
+            >>> bank.select([["legal", "legal", "medical", None]]).ids
+            tensor([[ 0,  0,  1, -1]])
+        """
         return self._selection(self._ids(ids, (0, 1, 2), "(), (rows,) or (rows, tokens)"), None)
 
     def mix(self, ids: Ids, weights: Amounts) -> Selection:
-        """The weighted sum of k adapters' updates, for the batch, each row or each token."""
+        """Add up the weighted updates of k adapters, for the batch, each row or each token.
+
+        A bank with DoRA, replaced tensors or token rows is refused: those are not linear.
+
+        Args:
+            ids: As for `select`, with a further last axis of k. Ids of shape (k,) go with weights
+                of any shape. None or -1 adds nothing.
+            weights: Numbers or a tensor of shape (k,), (rows, k) or (rows, tokens, k).
+
+        Returns:
+            A selection that is differentiable in the weights and in stacked adapters.
+
+        Example:
+            >>> layer = nn.Linear(4, 3).requires_grad_(False)
+            >>> bank = lx.stack({"legal": lx.init(layer), "medical": lx.init(layer)})
+            >>> bank.mix(["legal", "medical"], torch.randn(5, 2).softmax(-1)).ids.shape
+            torch.Size([5, 2])
+        """
         require_linear(unpack(self._layout, self._tensors), "mix")
         slots = self._ids(ids, (1, 2, 3), "(k,), (rows, k) or (rows, tokens, k)")
         amounts = as_amounts(weights, "weights", 3, self._tensors[0])
@@ -121,155 +196,154 @@ class Bank:
 
     def _ids(self, ids: Ids, axes: tuple[int, ...], shapes: str) -> Tensor:
         if not isinstance(ids, Tensor):
-            ids = self._numbers(ids)
+            items, shape = flattened(ids, 3)
+            if torch.compiler.is_compiling():
+                numbers = self._numbers(items)
+            else:
+                with _NAMES:
+                    numbers = self._numbers(items)
+            ids = torch.tensor(numbers, dtype=torch.long).reshape(shape)
         integers = not (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool)
         if ids.ndim not in axes or not ids.numel() or not integers:
             got = f"{ids.dtype} {tuple(ids.shape)}"
             raise RowError(f"ids must be names or integers of shape {shapes}, got {got}")
         return ids
 
+    def _numbers(self, ids: list[object]) -> list[int]:
+        return [-1 if i is None or (type(i) is int and i == -1) else self._slot(i) for i in ids]
+
     def _selection(self, ids: Tensor, weights: Tensor | None) -> Selection:
-        ids, tensors = ids.to(torch.long, copy=True), self._tensors
+        ids, tensors, check = ids.to(torch.long, copy=True), self._tensors, None
         known = ids.device.type == "cpu" and not is_transformed()
         if known:
             require_in_range(ids, len(self))
-        if self._sources:
-            self._require_fresh()
+        if self._sources and torch.compiler.is_compiling():
+            # A graph cannot run the watch, so it compares each adapter's first entry.
+            entries = unpack(self._layout, tensors)
+            same = [refill.still_holds(entries, i, a) for i, a in enumerate(self._sources)]
+            assert_in_graph(torch.stack(same).all(), f"lora_fx: {STALE}")
+        elif self._sources and self._watch is not None:
+            check = self._watch.require_fresh
+            check()
             used = set(ids.reshape(-1).tolist()) if known else set(range(len(self)))
             if not used.issuperset(range(len(self))) and torch.is_grad_enabled():
-                sources = enumerate(self._sources)
-                tensors = _stacked([a if i in used else _unused(a) for i, a in sources])._tensors
-        return Selection(self._layout, tensors, ids.to(tensors[0].device), None, weights)
+                kept = [
+                    a if i in used else without_gradient(a) for i, a in enumerate(self._sources)
+                ]
+                tensors = _bank(kept)._tensors
+                self._watch.guard_backward(tensors)
+        elif not is_transformed():
+            keep_static(tensors)
+        return Selection(self._layout, tensors, ids.to(tensors[0].device), None, weights, check)
 
-    def _numbers(self, ids: Ids) -> Tensor:
-        if torch.compiler.is_compiling():
-            numbers, shape = self._flat_numbers(ids, 3)
-        else:
-            with _NAMES:
-                numbers, shape = self._flat_numbers(ids, 3)
-        return torch.tensor(numbers, dtype=torch.long).reshape(shape)
+    def set_(self, slot: int | str, adapter: Adapter, name: str | None = None) -> None:
+        """Refill a slot in place. If the adapter does not fit, the slot stays as it was.
 
-    def _flat_numbers(self, ids: object, axes: int) -> tuple[list[int], tuple[int, ...]]:
-        """The slots that nested lists of names stand for, and the shape of those lists."""
-        if not isinstance(ids, (list, tuple)) or not axes:
-            return [-1 if ids is None or (type(ids) is int and ids == -1) else self._slot(ids)], ()
-        parts = [self._flat_numbers(part, axes - 1) for part in ids]
-        inner = parts[0][1] if parts else ()
-        for _, shape in parts:
-            if shape != inner:
-                raise RowError(
-                    f"the lists of ids must have one shape, got {inner} and {shape}: "
-                    "pad the short ones with None"
-                )
-        return [number for numbers, _ in parts for number in numbers], (len(parts), *inner)
+        Args:
+            slot: The slot's number, or its present name.
+            adapter: One whose targets are among the bank's, and whose rank is no higher.
+            name: What `select` may call it. No two slots have one name.
 
-    def _require_fresh(self) -> None:
-        message = "an adapter has changed since lx.stack copied it: stack the adapters in each step"
-        entries = unpack(self._layout, self._tensors)
-        # Fused optimizers leave the version counters alone, so compare some values as well.
-        same = torch.stack(
-            [refill.still_holds(entries, i, a) for i, a in enumerate(self._sources)]
-        ).all()
-        if is_transformed() or same.device.type != "cpu":
-            assert_in_graph(same, f"lora_fx: {message}")
-        elif not same:
-            raise MismatchError(message)
-        if self._versions and not is_transformed() and self._versions != _versions(self._leaves):
-            raise MismatchError(message)
-
-    def set_(self, slot: int, adapter: Adapter, name: str | None = None) -> None:
-        """Refill a slot in place. If the adapter does not fit, the slot stays as it was."""
-        index = self._writable(slot)
+        Example:
+            >>> layer = nn.Linear(4, 3).requires_grad_(False)
+            >>> bank = lx.Bank.empty(layer, slots=2, rank=8)
+            >>> bank.set_(1, lx.init(layer, rank=4), "legal")
+            >>> bank.names
+            [None, 'legal']
+        """
+        self._require_writable()
         if name is not None and not isinstance(name, str):
             raise OptionError(f"a name must be a string or None, got {name!r}")
-        if name is not None and name in self._names and self._names[index] != name:
-            raise OptionError(f"{name!r} already names slot {self._slot(name)}: clear_ that first")
-        with torch.no_grad():
-            entries = untied(gathered([adapter])[0])
-            writes, problems = refill.prepare(unpack(self._layout, self._tensors), entries)
-        if problems:
-            way_out = "Size the bank for it: see Bank.empty's targets, rank and further keywords."
-            raise MismatchError(listing("the adapter does not fit the bank", problems, way_out))
-        self._write(index, writes, name, refill.held(entries))
+        filling = self._filling(adapter)
+        with _WRITING:
+            index = self._slot(slot)
+            if name is not None and name in self._names and self._names[index] != name:
+                other = self._slot(name)
+                raise OptionError(f"{name!r} already names slot {other}: clear_ that first")
+            self._write(index, filling, name)
 
     def clear_(self, slot: int | str) -> None:
-        """Empty a slot in place. Its rows then get the base's output."""
-        index = self._writable(slot)
-        self._write(index, refill.prepare(unpack(self._layout, self._tensors), {})[0], None, None)
+        """Empty a slot in place. Its rows then get the base's output.
 
-    def _writable(self, slot: Any) -> int:
+        Args:
+            slot: The slot's number or name.
+
+        Example:
+            >>> bank = lx.stack({"legal": lx.init(nn.Linear(4, 3).requires_grad_(False)).detach()})
+            >>> bank.clear_("legal")
+            >>> bank.names
+            [None]
+        """
+        self._require_writable()
+        with _WRITING:
+            self._write(self._slot(slot), self._filling(None), None)
+
+    def _require_writable(self) -> None:
         if any(t.requires_grad for t in self._tensors):
             raise UnsupportedError(
                 "this bank is differentiable, so it cannot be refilled: "
                 "stack detached adapters, or use Bank.empty"
             )
-        return self._slot(slot)
+        if self._pool is not None and self._pool() is not None:
+            raise UnsupportedError(
+                "a pool owns this bank's slots: call pool.update, or make another bank"
+            )
 
-    def _write(
-        self, index: int, writes: refill.Writes, name: str | None, held: refill.Held | None
-    ) -> None:
-        with _NAMES:  # no name leads to a slot that is half written
-            self._names[index] = self._held[index] = None
-        with torch.inference_mode(self._tensors[0].is_inference()), torch.no_grad():
-            for stored, value in writes:
-                stored[index] = value
-        with _NAMES:
-            self._names[index], self._held[index] = name, held
+    def _filling(self, adapter: Adapter | None) -> refill.Filling:
+        with torch.no_grad():
+            entries = {} if adapter is None else untied(gathered([adapter])[0])
+            return refill.prepare(unpack(self._layout, self._tensors), entries)
 
-
-class _NoGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        return tuple(t.view_as(t) for t in tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, ...]:
-        return (None,) * len(grads)
+    def _write(self, index: int, filling: refill.Filling, name: str | None) -> None:
+        """Fill a slot, which takes over the name if another slot has it."""
+        with _WRITING, torch.inference_mode(self._tensors[0].is_inference()), torch.no_grad():
+            values = refill.delivered(filling, self._tensors)  # may fail, so it comes first
+            with _NAMES:  # no name leads to a slot that is half written
+                self._names[index] = self._held[index] = None
+            for stored, value in zip(self._tensors, values, strict=True):
+                refill.write(stored[index], value)
+            with _NAMES:
+                self._names[:] = [None if other == name else other for other in self._names]
+                self._names[index], self._held[index] = name, filling.held
 
 
-def _unused(adapter: Adapter) -> Adapter:
-    """An adapter that no row takes gets no gradient: one of zero would move it under AdamW.
-
-    It is not detached, because backward must reach a distributed adapter on every rank.
-    """
-    function: Any = _NoGradient
-    tensors = function.apply(*adapter.tensors)
-    kept = [
-        new if old.requires_grad else old for new, old in zip(tensors, adapter.tensors, strict=True)
-    ]
-    return assemble(adapter.layout, kept, adapter.origin)
-
-
-def _versions(adapters: Sequence[Adapter]) -> list[list[int]]:
-    return [[version(t) for t in adapter.parameters()] for adapter in adapters]
-
-
-def _stacked(adapters: Sequence[Adapter]) -> Bank:
-    resolved, entries = [untied(adapter) for adapter in adapters], {}
-    for path in sorted({path for own in resolved for path in own}):
-        column, active = padded(path, [own.get(path) for own in resolved])
-        fields = {k: torch.stack([getattr(e, k) for e in column]) for k in tensors_of(column[0])}
-        if active is not None:
-            fields["active"] = torch.tensor(active, device=column[0][0].device)
-        entries[path] = with_fields(column[0], fields)
+def _bank(adapters: Sequence[Adapter]) -> Bank:
+    resolved = [untied(adapter) for adapter in adapters]
     origins = [adapter.origin for adapter in adapters]
-    bank = Bank(entries, origins[0] if is_transformed() else joined(origins))
+    bank = Bank(stacked(resolved), origins[0] if is_transformed() else joined(origins))
     bank._held = [refill.held(own) for own in resolved]
     return bank
 
 
 def stack(adapters: Sequence[Adapter] | Mapping[str, Adapter]) -> Bank:
-    """A differentiable copy of the adapters, as a bank. To train them, stack in each step."""
-    named = isinstance(adapters, Mapping) and not isinstance(adapters, Adapter)
-    names: Any = list(adapters) if named else None
-    if named and not all(isinstance(name, str) for name in names):
-        raise OptionError(f"adapters' names must be strings, got {names}")
-    given: Any = list(adapters.values()) if named else adapters  # type: ignore[union-attr]
-    bank = _stacked(whole := gathered(given))
+    """A differentiable copy of the adapters, as a bank that is sized to fit them.
+
+    To train the adapters, stack them in each step: once one has changed, the bank and its
+    selections raise `MismatchError`.
+
+    Args:
+        adapters: A list, or a mapping from names. They may differ in rank and in targets.
+
+    Returns:
+        A bank with a slot for each adapter, in order.
+
+    Example:
+        >>> layer = nn.Linear(4, 3).requires_grad_(False)
+        >>> lx.stack([lx.init(layer, rank=2), lx.init(layer, rank=4)])
+        Bank(2 of 2 slots filled, 1 entries)
+    """
+    names: list[str | None] = []
+    if isinstance(adapters, Adapter):
+        raise OptionError(f"expected a list of at least one lx.Adapter, got {adapters!r}")
+    if isinstance(adapters, Mapping):
+        names, adapters = list(adapters), list(adapters.values())
+        if not all(isinstance(name, str) for name in names):
+            raise OptionError(f"adapters' names must be strings, got {names}")
+    bank = _bank(whole := gathered(adapters))
     bank._names = names or bank._names
     if any(t.requires_grad for t in bank._tensors):
         bank._sources = whole
-        bank._leaves = list(given)
-        bank._versions = [] if is_transformed() else _versions(given)
+        if not is_transformed():
+            bank._watch = Watch(adapters)
+            bank._watch.guard_backward(bank._tensors)
     return bank

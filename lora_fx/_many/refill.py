@@ -1,12 +1,12 @@
 """Writing one adapter into one slot of a bank's stacked entries, and reading it back."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._errors import suggest
+from .._errors import MismatchError, listing, suggest
 from .._value.adapter import Adapter
 from .._value.entries import (
     Entry,
@@ -18,13 +18,20 @@ from .._value.entries import (
     map_tensors,
     pad_rank,
     tensors_of,
+    with_fields,
 )
-from .padding import pad_tokens, signature
+from .._value.transfer import moved, on_host
+from .padding import first_tensor, pad_tokens, signature
 
 # What an adapter had before padding. By path: its rank or token count, and its optional parts.
 Held = dict[str, tuple[int, tuple[str, ...]]]
-# Stacked tensors, each with what goes in the slot.
-Writes = list[tuple[Tensor, Tensor | float]]
+
+
+class Filling(NamedTuple):
+    """An adapter that is known to fit a bank, ready for any slot."""
+
+    values: list[Tensor | float]  # one for each of the bank's tensors, in its shape and dtype
+    held: Held | None  # None for an empty slot
 
 
 def _size(entry: Entry) -> int:
@@ -41,12 +48,13 @@ def held(entries: Mapping[str, Entry]) -> Held:
     return {path: (_size(entry), _optional(entry)) for path, entry in entries.items()}
 
 
-def empty_slots(entry: Any, slots: int) -> Any:
+def empty_slots(entry: Entry, slots: int) -> Entry:
     stored = map_tensors(lambda t: t.new_zeros(slots, *t.shape), entry)
     if isinstance(stored, Tokens):
         return stored._replace(ids=stored.ids - 1)
-    if isinstance(stored, Replacement) or stored.magnitude is not None:
-        stored = stored._replace(active=stored[0].new_zeros(slots, dtype=torch.bool))
+    if isinstance(stored, Replacement) or "magnitude" in _optional(stored):
+        active = first_tensor(stored).new_zeros(slots, dtype=torch.bool)
+        return with_fields(stored, {"active": active})
     return stored
 
 
@@ -63,26 +71,51 @@ def arranged(stacked: Entry) -> Entry:
     return stacked._replace(b=b.mT.clone(memory_format=torch.contiguous_format).mT)
 
 
-def prepare(stored: Mapping[str, Entry], entries: Mapping[str, Entry]) -> tuple[Writes, list[str]]:
-    """What to write to every tensor of a slot for it to hold `entries`, and what is in the way."""
+def prepare(stored: Mapping[str, Entry], entries: Mapping[str, Entry]) -> Filling:
+    """What a slot must be given to hold `entries`, still on their own devices. Raises if unfit."""
     problems = [f"{p!r} is not in the bank{suggest(p, stored)}" for p in entries if p not in stored]
-    writes: Writes = []
+    values: list[Tensor | float] = []
+    overflows: dict[str, Tensor] = {}
     for path, stacked in stored.items():
         room, entry = map_tensors(lambda t: t[0], stacked), entries.get(path)
         if entry is not None and (problem := _no_room(room, entry)):
             problems.append(f"{path!r}: {problem}")
             continue
-        values = {} if entry is None else _fields(room, entry)
+        fields = {} if entry is None else _fields(room, entry)
         for field, tensor in tensors_of(stacked).items():
-            value = values.get(field, -1 if field == "ids" else 0)
+            value = fields.get(field, -1 if field == "ids" else 0)
             if isinstance(value, Tensor):
-                given, value = value, value.to(tensor.device, tensor.dtype)
-                if value.dtype != given.dtype and (
-                    value.isinf().any() > given.isinf().any().to(value.device)
-                ):
-                    problems.append(f"{path!r}: {field} is too large for {tensor.dtype}")
-            writes.append((tensor, value))
-    return writes, problems
+                given, value = value, value.to(tensor.dtype)
+                if _has_less_range(tensor.dtype, given.dtype):
+                    problem = f"{path!r}: {field} is too large for {tensor.dtype}"
+                    overflows[problem] = (value.isinf() & given.isfinite()).any()
+            values.append(value)
+    found = on_host(list(overflows.values()))  # all at once: each read would wait for the device
+    problems += [problem for problem, flag in zip(overflows, found, strict=True) if flag]
+    if problems:
+        way_out = "Size the bank for it: see Bank.empty's targets, rank and further keywords."
+        raise MismatchError(listing("the adapter does not fit the bank", problems, way_out))
+    return Filling(values, held(entries) or None)
+
+
+def _has_less_range(dtype: torch.dtype, other: torch.dtype) -> bool:
+    """Whether `dtype` has fewer exponents, as float16 has than float32, and bfloat16 has not."""
+    floats = dtype.is_floating_point and other.is_floating_point
+    return floats and torch.finfo(dtype).max < torch.finfo(other).max / 2
+
+
+def delivered(filling: Filling, stored: Sequence[Tensor]) -> list[Tensor | float]:
+    """The filling's values, each on the device of the bank's tensor that it is for."""
+    pairs = [(v, t) for v, t in zip(filling.values, stored, strict=True) if isinstance(v, Tensor)]
+    arrived = iter(moved([value for value, _ in pairs], [t.device for _, t in pairs]))
+    return [next(arrived) if isinstance(v, Tensor) else v for v in filling.values]
+
+
+def write(place: Tensor, value: Tensor | float) -> None:
+    if isinstance(value, Tensor):
+        place.copy_(value)
+    else:  # assigning a number would send it to the device as a tensor
+        place.fill_(value)
 
 
 def _no_room(room: Entry, entry: Entry) -> str | None:
@@ -103,21 +136,21 @@ def _no_room(room: Entry, entry: Entry) -> str | None:
     return None
 
 
-def _fields(room: Any, entry: Any) -> dict[str, Any]:
+def _fields(room: Entry, entry: Entry) -> Mapping[str, Tensor | float]:
     if isinstance(entry, Tokens):
         return tensors_of(pad_tokens(entry, _size(room), entry.rows.dtype))
-    if isinstance(entry, Replacement):
-        return {"value": entry.value, "active": True}
+    if not isinstance(entry, Factors):
+        return {"value": first_tensor(entry), "active": True}
     fields = tensors_of(pad_rank(entry, _size(room)))
     return {**fields, "dropout": entry.dropout, "active": entry.magnitude is not None}
 
 
-def _trimmed(stacked: Any, slot: int, size: int, fields: tuple[str, ...]) -> Any:
+def _trimmed(stacked: Entry, slot: int, size: int, fields: tuple[str, ...]) -> Entry:
     entry = map_tensors(lambda t: t.detach()[slot], stacked)
     if isinstance(entry, Tokens):
         return Tokens(entry.ids[:size], entry.rows[:size])
-    if isinstance(entry, Replacement):
-        return entry._replace(active=None)
+    if not isinstance(entry, Factors):
+        return with_fields(entry, {"active": None})
     count = groups(entry)
     return entry._replace(
         a=entry.a.unflatten(-2, (count, -1))[..., : size // count, :].flatten(-3, -2),

@@ -20,6 +20,16 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def viewed(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of, if any."""
+    return tensor._base
+
+
+def backward_number() -> int:
+    """A number that is the same throughout one backward pass, and new in the next."""
+    return torch._C._current_graph_task_id()
+
+
 def in_function_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 

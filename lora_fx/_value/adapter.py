@@ -1,12 +1,14 @@
 """`Adapter`: an immutable mapping from paths to entries, and a torch pytree."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._errors import MismatchError, OptionError, listing, suggest
-from .._torch.tensors import is_transformed, pytree
+from .._torch.tensors import pytree
 from .entries import (
     Entry,
     Factors,
@@ -18,14 +20,27 @@ from .entries import (
     unpack,
     with_fields,
 )
+from .leaves import deep_copy, keeping_leaf
 from .origin import Origin
+from .transfer import on_host
 from .validate import checked
 
 
 class Adapter(Mapping[str, Entry]):
     """LoRA weights as a value: `adapter["layers.0.q_proj"].a`, `.b` and `.scale`.
 
-    Keys are module paths, or a tensor's path where an entry is for that one tensor.
+    It is an immutable mapping and a pytree. `copy.deepcopy` and pickling give an adapter that
+    shares nothing with this one and can be trained on its own.
+
+    Args:
+        entries: `Factors`, `Replacement`, `Tokens` or `Tied`, by a module's path, or by a tensor's
+            where an entry is for that one tensor. The trained tensors are used, not copied.
+        origin: What `lx.init` or `lx.load` knew of the model, for `lx.save`.
+
+    Example:
+        >>> adapter = lx.Adapter({"0": lx.Factors(torch.ones(1, 4), torch.ones(3, 1), 0.5)})
+        >>> adapter["0"].scale
+        tensor(0.5000)
     """
 
     layout: Layout
@@ -49,9 +64,13 @@ class Adapter(Mapping[str, Entry]):
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("an Adapter is immutable: build another, or use .map()")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return assemble, (self.layout, self.tensors, self.origin)
 
+    def __deepcopy__(self, memo: dict[int, object]) -> "Adapter":
+        return assemble(self.layout, [deep_copy(t, memo) for t in self.tensors], self.origin)
+
+    # Not typed as Entry: callers know the kind, and `adapter[path].a` should pass their checker.
     def __getitem__(self, path: str) -> Any:
         if path not in self._entries:
             raise KeyError(f"the adapter has no {path!r}{suggest(str(path), self._entries)}")
@@ -87,18 +106,42 @@ class Adapter(Mapping[str, Entry]):
         return self.origin.compression_error
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """The trained tensors, named like "layers.0.q_proj.a". Scales and buffers are left out."""
+        """The trained tensors, named like "layers.0.q_proj.a". Scales and buffers are left out.
+
+        Example:
+            >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
+            >>> [name for name, _ in adapter.named_parameters()]
+            ['0.a', '0.b']
+        """
         for path, entry in self._entries.items():
             for field, tensor in tensors_of(entry).items():
                 if is_trained(entry, field):
                     yield (f"{path}.{field}" if path else field), tensor
 
     def parameters(self) -> Iterator[Tensor]:
+        """The trained tensors, for an optimizer.
+
+        Example:
+            >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
+            >>> optimizer = torch.optim.AdamW(adapter.parameters())
+        """
         for _, tensor in self.named_parameters():
             yield tensor
 
     def map(self, fn: Callable[..., Tensor], *others: "Adapter") -> "Adapter":
-        """Apply `fn` to each trained tensor, along with the same tensor of each of `others`."""
+        """Apply `fn` to each trained tensor, along with the same tensor of each of `others`.
+
+        Args:
+            fn: Takes a tensor from each adapter, and returns one.
+            *others: Adapters with the same trained tensors as this one.
+
+        Returns:
+            An adapter of the results, with copies of this one's scales and buffers.
+
+        Example:
+            >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
+            >>> average = adapter.map(lambda old, new: 0.9 * old + 0.1 * new, adapter.clone())
+        """
         mine = dict(self.named_parameters())
         theirs = [dict(as_adapter(other).named_parameters()) for other in others]
         for other in theirs:
@@ -106,37 +149,114 @@ class Adapter(Mapping[str, Entry]):
                 odd = [f"{name} is in only one" for name in sorted(set(other) ^ set(mine))]
                 raise MismatchError(listing("the adapters differ", odd, "lx.align pads them."))
         mapped = [_plain(fn(t, *[other[name] for other in theirs])) for name, t in mine.items()]
-        return self._with(iter(mapped), lambda t: t.to(mapped[0].device if mapped else t.device))
+        return self._with(mapped, _copy_to)
 
-    def _with(self, trained: Iterator[Tensor], other: Callable[[Tensor], Tensor]) -> "Adapter":
-        entries = {}
+    def _with(
+        self, trained: list[Tensor], carry: Callable[[Tensor, torch.device], Tensor]
+    ) -> "Adapter":
+        """These trained tensors, and the others as `carry` brings them to their entry's device."""
+        # An entry with no trained tensor goes where the trained ones of its device went.
+        pairs = zip(self.parameters(), trained, strict=True)
+        moves = {before.device: after.device for before, after in pairs}
+        remaining, entries = iter(trained), {}
         for path, entry in self._entries.items():
-            fields = {
-                field: next(trained) if is_trained(entry, field) else other(t.clone())
-                for field, t in tensors_of(entry).items()
-            }
-            entries[path] = with_fields(entry, fields)
+            old = tensors_of(entry)
+            new = {field: next(remaining) for field in old if is_trained(entry, field)}
+            devices = [t.device for t in new.values()]
+            for field, t in old.items():
+                if field == "scale" and new["a"].is_floating_point():
+                    t = t.to(torch.promote_types(new["a"].dtype, torch.float32))
+                if field not in new:
+                    new[field] = carry(t, devices[0] if devices else moves.get(t.device, t.device))
+            entries[path] = with_fields(entry, new)
         return assemble(*pack(entries), self.origin)
 
     def to(self, *args: Any, **kwargs: Any) -> "Adapter":
-        """Move or cast as `Tensor.to` does. Leaves stay leaves, so the result can be trained."""
-        return self.map(lambda t: _keeping_leaf(t, t.to(*args, **kwargs)))
+        """Move or cast the adapter. Leaves stay leaves, so the result can be trained.
+
+        Args:
+            *args: As for `Tensor.to`. Scales and buffers move too, and are not narrowed.
+            **kwargs: As for `Tensor.to`.
+
+        Example:
+            >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
+            >>> adapter.to(torch.bfloat16)["0"].a.dtype
+            torch.bfloat16
+        """
+
+        def carry(tensor: Tensor, device: torch.device) -> Tensor:
+            return _copy_to(tensor, torch.empty(0, device=device).to(*args, **kwargs).device)
+
+        moved = [_plain(keeping_leaf(t, t.to(*args, **kwargs))) for t in self.parameters()]
+        return self._with(moved, carry)
 
     def clone(self) -> "Adapter":
-        """An independent copy. Leaves stay leaves, so the result can be trained."""
-        return self.map(lambda t: _keeping_leaf(t, t.clone()))
+        """A copy with its own storage.
+
+        The clone of a made, loaded or bound model's adapter is trained on its own. The clone of a
+        computed adapter, such as `lx.scale`'s, still passes gradients back to its source.
+
+        Example:
+            >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
+            >>> adapter.clone()["0"].a.is_leaf
+            True
+        """
+        return self.map(lambda t: keeping_leaf(t, t.clone()))
 
     def detach(self) -> "Adapter":
-        """A frozen adapter on the same storage. To freeze the values too, `.clone().detach()`."""
-        return self.map(lambda t: t.detach())
+        """A frozen adapter on the same storage. To freeze the values too, `.clone().detach()`.
+
+        Example:
+            >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
+            >>> adapter.detach()["0"].a.requires_grad
+            False
+        """
+        # Scales and running statistics are written in place, so they are copied. A frozen
+        # embedding or head is not, and may be larger than all the rest.
+        detached = [_plain(t.detach()) for t in self.parameters()]
+        return self._with(detached, lambda t, _: t.detach() if t.ndim > 1 else t.detach().clone())
 
     def requires_grad_(self, requires_grad: bool = True) -> "Adapter":
+        """Freeze or thaw the trained tensors in place, and return the adapter.
+
+        Args:
+            requires_grad: False to freeze them.
+
+        Example:
+            >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
+            >>> adapter.requires_grad_(False)["0"].b.requires_grad
+            False
+        """
         for tensor in self.parameters():
             tensor.requires_grad_(requires_grad)
         return self
 
+    def fingerprint(self) -> str:
+        """A hash of the layout and the present values: the key for any cache of activations.
 
-def assemble(layout: Layout, tensors: Iterable[Any], origin: Origin) -> Adapter:
+        It is the same in every process and on every device, and ignores `requires_grad`. Each call
+        reads all the values. For a distributed adapter, every rank must call it.
+
+        Returns:
+            The SHA-256 digest, as 64 hexadecimal digits.
+
+        Example:
+            >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
+            >>> adapter.fingerprint() == adapter.clone().fingerprint()
+            True
+        """
+        if any(t.is_meta for t in self.tensors):
+            raise OptionError("an adapter on the meta device has no values to fingerprint")
+        digest = hashlib.sha256(self.layout.encode())
+        whole = [t.full_tensor() if hasattr(t, "full_tensor") else t for t in self.tensors]
+        for tensor in on_host(whole):
+            digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+            flat = tensor.flatten().clone(memory_format=torch.contiguous_format)
+            digest.update(flat.view(torch.uint8).numpy())
+        return digest.hexdigest()
+
+
+def assemble(layout: Layout, tensors: Iterable[Tensor], origin: Origin) -> Adapter:
     """An adapter from its flat form, unchecked: pytree leaves may be anything."""
     adapter = object.__new__(Adapter)
     adapter._fill(layout, tuple(tensors), origin)
@@ -155,14 +275,12 @@ def _plain(tensor: Tensor) -> Tensor:
     return (tensor.view_as(tensor) if isinstance(tensor, nn.Parameter) else tensor).contiguous()
 
 
-def _keeping_leaf(old: Tensor, new: Tensor) -> Tensor:
-    if new is old or is_transformed() or not old.is_leaf:
-        return new
-    return new.detach().contiguous().requires_grad_(old.requires_grad)
+def _copy_to(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device, copy=True)
 
 
-def _flatten_with_keys(adapter: Adapter) -> tuple[list[tuple[Any, Tensor]], Any]:
-    keys: list[Any] = [pytree.MappingKey(name) for name in tensor_names(adapter.layout)]
+def _flatten_with_keys(adapter: Adapter) -> tuple[list[tuple[pytree.KeyEntry, Tensor]], object]:
+    keys: list[pytree.KeyEntry] = [pytree.MappingKey(n) for n in tensor_names(adapter.layout)]
     return list(zip(keys, adapter.tensors, strict=True)), (adapter.layout, adapter.origin)
 
 

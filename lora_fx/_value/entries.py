@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,20 @@ class Factors(NamedTuple):
 
     A convolution's `a` is (rank, in_channels * kernel), and its `b` is (out, rank / groups).
     For a stack of experts both have a leading expert axis.
+
+    Args:
+        a: The projection down to the rank.
+        b: The projection back up.
+        scale: A number or a tensor of one value; in LoRA's terms, alpha / rank.
+        magnitude: DoRA's trained length for each output.
+        bias: A trained vector that is added to the update.
+        dropout: The rate at which the input of `a` is dropped while the model trains.
+        compute_dtype: The dtype of both products. With None it is the activation's.
+        active: Set by a bank, and by nothing else.
+
+    Example:
+        >>> lx.Adapter({"fc": lx.Factors(torch.randn(2, 4), torch.zeros(3, 2), 0.5)})
+        Adapter(1 entries, rank 2, 14 parameters)
     """
 
     a: Tensor  # (rank, in)
@@ -29,7 +43,17 @@ class Factors(NamedTuple):
 
 
 class Replacement(NamedTuple):
-    """A whole tensor that stands in for the model's parameter or buffer of the same path."""
+    """A whole tensor that stands in for the model's parameter or buffer of the same path.
+
+    Args:
+        value: The tensor, in the shape of the model's own.
+        trained: False for a buffer or a frozen tensor, which `parameters()` then leaves out.
+        active: Set by a bank, and by nothing else.
+
+    Example:
+        >>> lx.Adapter({"classifier.bias": lx.Replacement(torch.zeros(3))})
+        Adapter(1 entries, 3 parameters)
+    """
 
     value: Tensor
     trained: bool = True
@@ -37,14 +61,32 @@ class Replacement(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """Trained rows that stand in for some rows of an embedding or an output head."""
+    """Trained rows that stand in for some rows of an embedding or an output head.
+
+    Args:
+        ids: The tokens whose rows are replaced.
+        rows: Their new rows.
+
+    Example:
+        >>> lx.Adapter({"embed": lx.Tokens(torch.tensor([7, 9]), torch.randn(2, 4))})
+        Adapter(1 entries, 8 parameters)
+    """
 
     ids: Tensor  # (count,), in float32 because torch.func.grad takes no integer leaves
     rows: Tensor  # (count, width)
 
 
 class Tied(NamedTuple):
-    """Follows the entry at `source`, as an output head follows the embedding it is tied to."""
+    """Follows the entry at `source`, as an output head follows the embedding it is tied to.
+
+    Args:
+        source: The path of another entry of the same adapter.
+
+    Example:
+        >>> rows = lx.Tokens(torch.tensor([7]), torch.randn(1, 4))
+        >>> lx.Adapter({"embed": rows, "head": lx.Tied("embed")})
+        Adapter(2 entries, 4 parameters)
+    """
 
     source: str
 
@@ -55,7 +97,7 @@ E = TypeVar("E", bound=Entry)
 # As JSON, for each entry: its path, its kind, the fields that are tensors, and the other fields'
 # values. Being one string, a whole layout costs Dynamo one guard.
 Layout = str
-Outline = tuple[tuple[str, str, tuple[str, ...], tuple[tuple[str, Any], ...]], ...]
+Outline = tuple[tuple[str, str, tuple[str, ...], tuple[tuple[str, object], ...]], ...]
 
 _KINDS: dict[str, Callable[..., Entry]] = {
     "Factors": Factors,
@@ -75,14 +117,15 @@ def is_trained(entry: Entry, field: str) -> bool:
     return field in ("a", "b", "magnitude", "bias", "rows")
 
 
-def with_fields(entry: E, fields: Mapping[str, Any]) -> E:
-    build: Any = type(entry)
-    rebuilt: E = build(*[fields.get(k, v) for k, v in zip(entry._fields, entry, strict=True)])
+def with_fields(entry: E, fields: Mapping[str, object]) -> E:
+    values = [fields.get(k, v) for k, v in zip(entry._fields, entry, strict=True)]
+    build: Callable[..., Any] = type(entry)
+    rebuilt: E = build(*values)
     return rebuilt
 
 
 def map_tensors(fn: Callable[[Tensor], Tensor], entry: E) -> E:
-    build: Any = type(entry)
+    build: Callable[..., Any] = type(entry)
     mapped: E = build(*[fn(v) if isinstance(v, Tensor) else v for v in entry])
     return mapped
 
@@ -94,13 +137,12 @@ def _as_text(entries: Outline) -> Layout:
 
 @constant
 def outline(layout: Layout) -> Outline:
-    def freeze(node: Any) -> Any:
+    def freeze(node: object) -> object:
         if isinstance(node, dict):
             return getattr(torch, node["dtype"])
         return tuple(map(freeze, node)) if isinstance(node, list) else node
 
-    entries: Outline = freeze(json.loads(layout))
-    return entries
+    return cast(Outline, freeze(json.loads(layout)))
 
 
 def tensor_names(layout: Layout) -> list[str]:
@@ -121,7 +163,7 @@ def pack(entries: Mapping[str, Entry]) -> tuple[Layout, tuple[Tensor, ...]]:
     return _as_text(tuple(layout)), tuple(flat)
 
 
-def unpack(layout: Layout, tensors: Iterable[Any]) -> dict[str, Entry]:
+def unpack(layout: Layout, tensors: Iterable[Tensor]) -> dict[str, Entry]:
     entries, flat, start = {}, tuple(tensors), 0
     for path, kind, names, options in outline(layout):
         fields = dict(options)

@@ -1,12 +1,14 @@
 """`Selection`: stacked adapters, and which of them each row or token of a batch takes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from .._torch.tensors import pytree
 from .entries import Entry, Layout, unpack
+from .leaves import deep_copy
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,6 +23,7 @@ class Selection:
         strength: What the update is multiplied by, of shape (), (rows,) or (rows, tokens).
         weights: Only in a mixture, where `ids` and `weights` have one shape, with a further last
             axis over the adapters that are mixed.
+        check: What `require_fresh` calls. It is no part of the pytree, a copy or a pickle.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 3)).requires_grad_(False)
@@ -34,13 +37,26 @@ class Selection:
     ids: Tensor | None
     strength: Tensor | None = None
     weights: Tensor | None = None
+    check: Callable[[], None] | None = None
 
     def entries(self) -> dict[str, Entry]:
         """The stacked entries, by path."""
         return unpack(self.layout, self.tensors)
 
     def require_fresh(self) -> None:
-        """Raise if an adapter has changed since `lx.stack` copied it."""
+        """Raise if an adapter has changed since `lx.stack` copied it, or a pool's lease has ended.
+
+        Under `torch.compile` it reads nothing, so that all selections of a layout share a graph.
+        """
+        if not torch.compiler.is_compiling() and self.check is not None:
+            self.check()
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "check": None}
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Selection":
+        leaves, context = _flatten(self)
+        return _unflatten([deep_copy(t, memo) for t in leaves], context)
 
     def __repr__(self) -> str:
         mixed = "" if self.weights is None else f", weights={self.weights}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import Any, cast
+from typing import TypeGuard, cast
 
 import torch
 from torch import Tensor
@@ -11,25 +11,25 @@ from .._errors import OptionError
 from .entries import Entry, Factors, Replacement, Tied, Tokens
 
 
-def is_number(value: object) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     if isinstance(value, bool) or not isinstance(value, Real):
         return False
-    return bool(abs(cast(Any, value)) < 1e30)  # false for NaN too
+    return bool(abs(cast(float, value)) < 1e30)  # false for NaN too
 
 
-def positive_int(name: str, value: Any) -> int:
+def positive_int(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
         raise OptionError(f"{name} must be a positive integer, got {value!r}")
     return int(value)
 
 
-def dropout_rate(value: Any) -> float:
+def dropout_rate(value: object) -> float:
     if not is_number(value) or not 0 <= value < 1:
         raise OptionError(f"dropout must be a number from 0 up to but below 1, got {value!r}")
     return float(value)
 
 
-def float_dtype(name: str, value: Any) -> None:
+def float_dtype(name: str, value: object) -> None:
     if value is not None and not (isinstance(value, torch.dtype) and value.is_floating_point):
         raise OptionError(f"{name} must be None or a floating-point torch.dtype, got {value!r}")
 
@@ -90,5 +90,5 @@ def _factors(path: str, f: Factors) -> Factors:
     float_dtype("compute_dtype", f.compute_dtype)
     dtype = torch.promote_types(f.a.dtype, torch.float32)
     scale = torch.as_tensor(f.scale, dtype=dtype, device=f.a.device).detach().reshape(()).clone()
-    dropout = f.dropout if isinstance(f.dropout, Tensor) else dropout_rate(f.dropout)
+    dropout = f.dropout.to(f.a.device) if isinstance(f.dropout, Tensor) else dropout_rate(f.dropout)
     return f._replace(scale=scale, dropout=dropout)
