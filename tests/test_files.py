@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import peft
 import pytest
 import torch
@@ -148,8 +147,6 @@ def test_one_error_lists_every_cause(tmp_path):
         ({"modules_to_save": ["1"]}, "'1.weight' is trained whole"),
         ({"trainable_token_indices": [1]}, "no token rows"),
         ({"rank_pattern": {"(": 1}}, "not a valid regular expression"),
-        ({"x": json.loads("[" * 30 + "]" * 30)}, "16 levels"),
-        ({"x": "y" * 2**20}, "1,048,576 bytes"),
     ],
 )
 def test_configs_that_are_refused(tmp_path, fields, message):
@@ -221,19 +218,18 @@ def test_missing_files_name_the_cause(tmp_path):
         lx.load(tmp_path / "absent", chain())
 
 
-def test_a_hub_name(tmp_path, monkeypatch):
-    write(tmp_path / "sub")
-
-    def download(name, file, *, revision, subfolder):
-        assert (name, revision) == ("owner/name", "v2")
-        if not (tmp_path / subfolder / file).exists():
-            raise huggingface_hub.errors.EntryNotFoundError(file)
-        return tmp_path / subfolder / file
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert output("owner/name", revision="v2", subfolder="sub") == 3
-    with pytest.raises(lx.FileError, match="has no adapter_model"):
-        output("owner/name", revision="v2", subfolder="other")
+@pytest.mark.parametrize(
+    ("field", "message"),
+    [
+        (lambda: "[" * 100_000 + "]" * 100_000, "nested too deeply"),
+        (lambda: "[" * 800 + "]" * 800, "unknown field|nested too deeply"),
+        (lambda: " " * 2**25, "33,554,432 bytes"),
+    ],
+)
+def test_a_config_past_the_limits(tmp_path, field, message):
+    (write(tmp_path) / CONFIG).write_text(f'{{"peft_type": "LORA", "r": 1, "x": {field()}}}')
+    with pytest.raises(lx.FileError, match=message):
+        lx.load(tmp_path, chain())
 
 
 JSON = st.recursive(

@@ -2,10 +2,10 @@
 
 import math
 import re
+import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
-from .._errors import suggest
+from .._errors import MAX_LISTED, few, suggest
 from .._value.validate import is_number
 from .patterns import first_matches
 
@@ -13,46 +13,57 @@ PEFT_VERSION = "0.22.0"  # the format that `save` writes
 OWN_TYPE = "LORA_FX"  # the peft_type of adapters that PEFT cannot run, so that it refuses them
 
 
-def _is_rank(value: Any) -> bool:
-    return is_number(value) and value == int(value) and value > 0
+def _is_rank(value: object) -> bool:
+    return isinstance(value, int | float) and is_number(value) and value == int(value) > 0
 
 
-def _is_names(value: Any) -> bool:
+def _is_names(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
 
-def _is_text(value: Any) -> bool:
+def _is_text(value: object) -> bool:
     return isinstance(value, str)
 
 
-def _map_of(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def _map_of(check: Callable[[object], bool]) -> Callable[[object], bool]:
     return lambda value: isinstance(value, dict) and all(map(check, value.values()))
 
 
-_FLAG = (False, "true or false", lambda value: isinstance(value, bool))
-_TARGETS = (None, "a list of names or a pattern", lambda v: _is_text(v) or _is_names(v))
-# Each field's default, what it must be, and the check for that.
-_FIELDS: dict[str, tuple[Any, str, Callable[[Any], bool]]] = {
-    "r": (8, "a positive integer", _is_rank),
-    "lora_alpha": (8, "a finite number", is_number),
-    "lora_dropout": (0.0, "a number from 0 to below 1", lambda v: is_number(v) and 0 <= v < 1),
-    "rank_pattern": ({}, "a map of patterns to positive integers", _map_of(_is_rank)),
-    "alpha_pattern": ({}, "a map of patterns to finite numbers", _map_of(is_number)),
+def _is_rate(value: object) -> bool:
+    return isinstance(value, int | float) and is_number(value) and 0 <= value < 1
+
+
+def _is_ids(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(i, int) for i in value)
+
+
+_FLAG = ("true or false", lambda value: isinstance(value, bool))
+_TARGETS = ("a list of names or a pattern", lambda v: _is_text(v) or _is_names(v))
+# What each field of `Config` must be, and the check for that.
+_FIELDS: dict[str, tuple[str, Callable[[object], bool]]] = {
+    "r": ("a positive integer", _is_rank),
+    "lora_alpha": ("a finite number", is_number),
+    "lora_dropout": ("a number from 0 to below 1", _is_rate),
+    "rank_pattern": ("a map of patterns to positive integers", _map_of(_is_rank)),
+    "alpha_pattern": ("a map of patterns to finite numbers", _map_of(is_number)),
     "use_rslora": _FLAG,
     "use_dora": _FLAG,
     "lora_bias": _FLAG,
     "ensure_weight_tying": _FLAG,
-    "bias": ("none", "'none', 'all' or 'lora_only'", lambda v: v in ("none", "all", "lora_only")),
+    "bias": ("'none', 'all' or 'lora_only'", lambda v: v in ("none", "all", "lora_only")),
     "target_modules": _TARGETS,
     "exclude_modules": _TARGETS,
-    "target_parameters": ([], "a list of names", _is_names),
-    "modules_to_save": ([], "a list of names", _is_names),
-    "layers_to_transform": (None, "an index or a list", lambda v: isinstance(v, (int, list))),
-    "trainable_token_indices": (None, "a list or a map", lambda v: isinstance(v, (list, dict))),
-    "init_lora_weights": (True, "true, false or a name", lambda v: isinstance(v, (bool, str))),
-    "peft_version": ("0", "a version string", _is_text),
-    "task_type": (None, "a string", _is_text),
-    "base_model_name_or_path": (None, "a string", _is_text),
+    "target_parameters": ("a list of names", _is_names),
+    "modules_to_save": ("a list of names", _is_names),
+    "layers_to_transform": ("an index or a list", lambda v: isinstance(v, (int, list))),
+    "trainable_token_indices": (
+        "a list of ids, or a map of names to such lists",
+        lambda v: _is_ids(v) or _map_of(_is_ids)(v),
+    ),
+    "init_lora_weights": ("true, false or a name", lambda v: isinstance(v, (bool, str))),
+    "peft_version": ("a version string", _is_text),
+    "task_type": ("a string", _is_text),
+    "base_model_name_or_path": ("a string", _is_text),
 }
 # Fields that say how the adapter was made or trained, or that the tensors' keys make redundant.
 _INERT = {
@@ -76,10 +87,27 @@ _HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora", "pissa", "ol
 class Config:
     """The checked fields by name, with PEFT's defaults. `problems` lists what stands in the way."""
 
-    def __init__(self, raw: Mapping[str, Any], ignore: Collection[str] = ()) -> None:
+    r: int = 8
+    lora_alpha: float = 8
+    lora_dropout: float = 0.0
+    rank_pattern: Mapping[str, int] = {}
+    alpha_pattern: Mapping[str, float] = {}
+    use_rslora = use_dora = lora_bias = ensure_weight_tying = False
+    bias = "none"
+    target_modules: str | Sequence[str] = ()
+    exclude_modules: str | Sequence[str] = ()
+    target_parameters: Sequence[str] = ()
+    modules_to_save: Sequence[str] = ()
+    layers_to_transform: int | list[int] | None = None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
+    init_lora_weights: bool | str = True
+    peft_version = "0"
+    task_type: str | None = None
+    base_model_name_or_path: str | None = None
+
+    def __init__(self, raw: Mapping[str, object], ignore: Collection[str] = ()) -> None:
         self.raw, self.ignore = raw, ignore
         self.problems: list[str] = []
-        self.fields = {name: default for name, (default, _, _) in _FIELDS.items()}
         for name, value in raw.items():
             if name in ignore or name in _INERT:
                 continue
@@ -88,8 +116,9 @@ class Config:
             elif name in _REFUSED and (value or value == {}):
                 self.problems.append(f"{name} is set: {_REFUSED[name]}")
             elif value not in (None, False, "", [], {}):
+                near = suggest(name, _FIELDS) if len(self.problems) < MAX_LISTED else ""
                 self.problems.append(
-                    f"unknown field {name!r} = {value!r:.60}{suggest(name, _FIELDS)}; "
+                    f"unknown field {name!r} = {reprlib.repr(value)}{near}; "
                     f"if it does not change the output, pass ignore=[{name!r}]"
                 )
         if self.init not in ("true", "false", *_HARMLESS_INITS):
@@ -99,55 +128,55 @@ class Config:
                 "on the changed base with ignore=['init_lora_weights']"
             )
 
-    def _take(self, name: str, value: Any) -> None:
-        _, expected, check = _FIELDS[name]
+    def _take(self, name: str, value: object) -> None:
+        expected, check = _FIELDS[name]
         if value is None and name == "peft_version":  # PEFT reads null, but not absence, as current
             value = PEFT_VERSION
         if value is None and name not in ("r", "lora_alpha"):
             return
         if check(value):
-            self.fields[name] = value
+            setattr(self, name, value)
         else:
             way_out = "; pass alpha=" if name == "lora_alpha" else ""
-            self.problems.append(f"{name} must be {expected}, got {value!r:.60}{way_out}")
-
-    def __getitem__(self, name: str) -> Any:
-        return self.fields[name]
+            self.problems.append(f"{name} must be {expected}, got {reprlib.repr(value)}{way_out}")
 
     @property
     def init(self) -> str:
-        return str(self["init_lora_weights"]).lower()
+        return str(self.init_lora_weights).lower()
 
     @property
     def version(self) -> tuple[int, ...]:
-        return tuple(
-            int(n) for n in re.findall(r"\d{1,9}", self["peft_version"].split("dev")[0])[:3]
-        )
+        return tuple(int(n) for n in re.findall(r"\d{1,9}", self.peft_version.split("dev")[0])[:3])
 
     @property
     def doubles_attention_output(self) -> bool:
         """PEFT before 0.22 applied the update of `out_proj` twice."""
-        return self.version < ((0, 21, 1) if "dev" in self["peft_version"] else (0, 22))
+        return self.version < ((0, 21, 1) if "dev" in self.peft_version else (0, 22))
 
     def ranks_and_scales(self, names: Sequence[str]) -> dict[str, tuple[int, float]]:
-        columns = []
-        for field, default in (("rank_pattern", "r"), ("alpha_pattern", "lora_alpha")):
-            values = [*self[field].values(), self[default]]
-            columns.append(
-                [values[i] for i in first_matches([*self[field]], names, field, suffix=True)]
-            )
+        ranks = _by_pattern(names, "rank_pattern", self.rank_pattern, self.r)
+        alphas = _by_pattern(names, "alpha_pattern", self.alpha_pattern, self.lora_alpha)
         return {
-            name: (int(rank), alpha / (math.sqrt(rank) if self["use_rslora"] else rank))
-            for name, rank, alpha in zip(names, *columns, strict=True)
+            name: (int(rank), alpha / (math.sqrt(rank) if self.use_rslora else rank))
+            for name, rank, alpha in zip(names, ranks, alphas, strict=True)
         }
 
 
-def type_problem(raw: Mapping[str, Any]) -> str | None:
+def _by_pattern(
+    names: Sequence[str], field: str, patterns: Mapping[str, float], default: float
+) -> list[float]:
+    values = [*patterns.values(), default]
+    return [values[i] for i in first_matches([*patterns], names, field, suffix=True)]
+
+
+def type_problem(raw: Mapping[str, object]) -> str | None:
     """Why this is not a config for LoRA, if it is not."""
     kind = raw.get("peft_type")
     if kind is None:
         return (
-            f"has no peft_type, so another tool or a person wrote it (fields: {list(raw)[:8]}). "
+            f"has no peft_type, so another tool or a person wrote it (fields: {few(list(raw))}). "
             "Export the adapter in PEFT's format"
         )
-    return None if kind in ("LORA", OWN_TYPE) else f"is for {kind!r}, and only 'LORA' can be loaded"
+    if kind not in ("LORA", OWN_TYPE):
+        return f"is for {reprlib.repr(kind)}, and only 'LORA' can be loaded"
+    return None

@@ -1,36 +1,46 @@
 """An adapter as PEFT's config and tensors, plus what only lora_fx reads."""
 
-import re
+import functools
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from .._model.tree import is_under, join
-from .._value.adapter import Adapter
-from .._value.entries import Factors, Replacement, Tied, Tokens, untied
+from .._model.describe import prefixes
+from .._model.tree import join
+from .._value.entries import Entry, Factors, Replacement, Tied, Tokens, untied
 from .._value.origin import Origin, Site
 from .config import OWN_TYPE, PEFT_VERSION
+from .patterns import only
+from .reading import Json
 from .replaced import TASK_HEADS
 from .source import FORMAT
 
 _PREFIX = "base_model.model"
+T = TypeVar("T")
 
 
 class Encoded:
     """`obstacles` lists what PEFT cannot run. The files are complete for `lx.load` either way."""
 
-    def __init__(self, adapter: Adapter, origin: Origin) -> None:
+    def __init__(self, adapter: Mapping[str, Entry], origin: Origin) -> None:
+        adapter = _without_padding_rows(adapter)
         self.origin, self.entries = origin, untied(adapter)
         self.tied = {key: e.source for key, e in adapter.items() if isinstance(e, Tied)}
         self.factors = {key: e for key, e in self.entries.items() if isinstance(e, Factors)}
         self.sites = {key: self._site(key, f) for key, f in self.factors.items()}
         self.parameters = [key for key, site in self.sites.items() if site.kind == "parameter"]
+        self.siblings: dict[str, list[str]] = {}  # each module's adapted parameters
+        for key in self.parameters:
+            self.siblings.setdefault(key.rpartition(".")[0], []).append(key)
+        self.replacements = {k: e for k, e in self.entries.items() if isinstance(e, Replacement)}
+        self.whole = self._whole_modules()
         self.obstacles = self._obstacles()
         self.tensors: dict[str, Tensor] = {}
-        self.options: dict[str, dict[str, Any]] = {key: {} for key in self.entries}
-        self.config: dict[str, Any] = {
+        self.options: dict[str, Json] = {key: {} for key in self.entries}
+        self.config: Json = {
             "peft_type": OWN_TYPE if self.obstacles else "LORA",
             "peft_version": PEFT_VERSION,
             "base_model_name_or_path": origin.base,
@@ -42,10 +52,20 @@ class Encoded:
         self._write_tokens()
         for key, source in self.tied.items():
             self.options[key]["source"] = source
-        self.own = {"format": FORMAT, "entries": self.options}
+        self.own: Json = {"format": FORMAT, "entries": self.options}
 
     def _site(self, key: str, f: Factors) -> Site:
         return self.origin.sites.get(key) or Site("parameter" if f.a.ndim == 3 else "linear")
+
+    def _whole_modules(self) -> dict[str, None]:
+        """PEFT trains no single weight, only a module and all that is in it. In order."""
+        above = {path for key in self.replacements for path in prefixes(key)}
+        whole = dict.fromkeys(root for root in self.origin.full if root in above)
+        for key, entry in self.replacements.items():
+            path, _, name = key.rpartition(".")
+            if name != "bias" and entry.trained and whole.keys().isdisjoint(prefixes(key)):
+                whole[path] = None
+        return whole
 
     def _obstacles(self) -> list[str]:
         found, factors = [], self.factors.values()
@@ -54,7 +74,7 @@ class Encoded:
             [f.magnitude is not None for f in factors],
             any(f.bias is not None for f in factors),
         )
-        if "" in self.entries or any("." not in key for key in self.parameters):
+        if "" in self.entries or "" in self.whole or any("." not in key for key in self.parameters):
             found.append("the model itself is a target")
         if not self.factors:
             found.append("it has no low-rank factors")
@@ -69,7 +89,15 @@ class Encoded:
                 found.append(f"{key!r} lacks a partner projection of the same rank and alpha")
             if site.kind == "parameter" and key.rpartition(".")[0] in self.factors:
                 found.append(f"{key!r} is on a layer that is a target too")
-        return found
+            if site.kind == "parameter" and not self._is_ordered(key):
+                found.append(f"PEFT needs the place of {key!r} in its module: pass model=")
+            if not self.whole.keys().isdisjoint(prefixes(key)):
+                found.append(f"{key!r} has factors inside a module that is trained whole")
+        custom = [key for key in self.origin.custom if key in self.factors]
+        return found + [f"{key!r} is a kind of layer that PEFT does not know" for key in custom]
+
+    def _is_ordered(self, key: str) -> bool:
+        return key in self.origin.sites or len(self.siblings[key.rpartition(".")[0]]) == 1
 
     def _paired(self, key: str) -> bool:
         """PEFT adapts both of attention's projections, alike, or neither."""
@@ -89,10 +117,10 @@ class Encoded:
             return join(above, "base_layer", last)
         if site.kind != "parameter":
             return key
-        siblings = [k for k in self.parameters if k.rpartition(".")[0] == above]
-        if self.obstacles or (len(siblings) > 1 and key not in self.origin.sites):
-            return key  # the order of the module's parameters is unknown, or PEFT's is no matter
-        return join(above, *["base_layer" for k in siblings if self.sites[k].order > site.order])
+        if self.obstacles:
+            return key
+        later = [k for k in self.siblings[above] if self.sites[k].order > site.order]
+        return join(above, *["base_layer"] * len(later))
 
     def _write_factors(self) -> None:
         any_bias = not self.obstacles and any(f.bias is not None for f in self.factors.values())
@@ -100,6 +128,7 @@ class Encoded:
             site, path, a, b = self.sites[key], self._stored_path(key), f.a, f.b
             ones = (1,) * len(site.kernel)
             if a.ndim == 3:
+                self.options[key]["experts"] = len(a)
                 a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
             elif site.kernel:
                 a, b = a.reshape(len(a), -1, *site.kernel), b.reshape(*b.shape, *ones)
@@ -119,7 +148,7 @@ class Encoded:
         targets = [
             k
             for k, site in self.sites.items()
-            if site.kind != "parameter" and "base_layer." not in self._stored_path(k)
+            if site.kind != "parameter" and self._stored_path(k) == k
         ]
         self.config |= self._ranks_and_alphas() | {
             "target_modules": targets,
@@ -132,29 +161,30 @@ class Encoded:
             "fan_in_fan_out": any(site.kind == "transposed" for site in self.sites.values()),
         }
 
-    def _ranks_and_alphas(self) -> dict[str, Any]:
+    def _ranks_and_alphas(self) -> Json:
+        # lx.align fills in a missing layer with zeros, its scale included. Any alpha is true of it.
+        real = {k: f for k, f in self.factors.items() if not _is_padding(f)}
         ranks = {key: f.a.shape[-2] for key, f in self.factors.items()}
-        alphas = {key: _alpha(f.scale, ranks[key]) for key, f in self.factors.items()}
-        fields: dict[str, Any] = {}
-        for name, pattern, values in (
-            ("r", "rank_pattern", ranks),
-            ("lora_alpha", "alpha_pattern", alphas),
-        ):
-            fields[name] = usual = _commonest(values.values(), 8)
-            fields[pattern] = {f"^{re.escape(k)}": v for k, v in values.items() if v != usual}
-        return fields
+        alphas = {k: alpha_for(f.scale.item(), f.scale.dtype, ranks[k]) for k, f in real.items()}
+        rank, alpha = commonest([(ranks[key], alphas[key]) for key in real], (8, 8))
+        return {
+            "r": rank,
+            "rank_pattern": {only(key): own for key, own in ranks.items() if own != rank},
+            "lora_alpha": alpha,
+            "alpha_pattern": {only(key): own for key, own in alphas.items() if own != alpha},
+        }
 
     def _dropout(self) -> float:
         """PEFT has one rate, none on some kinds, and none at all beside bare parameters."""
-        dropped = [
+        dropped = {
             k
             for k, site in self.sites.items()
             if site.kind in ("linear", "transposed", "convolution")
-        ]
+        }
         rate = (
             0.0
             if self.parameters
-            else _commonest([float(self.factors[k].dropout) for k in dropped], 0.0)
+            else commonest([float(self.factors[k].dropout) for k in sorted(dropped)], 0.0)
         )
         for key, f in self.factors.items():
             if key not in dropped or float(f.dropout) != rate:
@@ -162,17 +192,12 @@ class Encoded:
         return rate
 
     def _write_replacements(self) -> None:
-        values = {k: e for k, e in self.entries.items() if isinstance(e, Replacement)}
-        roots = [root for root in self.origin.full if any(is_under(key, root) for key in values)]
-        for key, entry in values.items():
-            path, _, name = key.rpartition(".")
-            if name != "bias" and entry.trained and not any(is_under(key, root) for root in roots):
-                roots.append(path)
+        roots = list(self.whole)
         bias = "none"
-        for key, entry in values.items():
+        for key, entry in self.replacements.items():
             path, _, name = key.rpartition(".")
             self.options[key]["trained"] = entry.trained
-            if not any(is_under(key, root) for root in roots):
+            if self.whole.keys().isdisjoint(prefixes(key)):
                 if name == "bias" and entry.trained and bias != "all":
                     bias = "lora_only" if path in self.factors else "all"
                 if path in self.factors:
@@ -187,6 +212,9 @@ class Encoded:
         complete = all(name in heads for name in self.origin.heads)
         task = self.origin.task if complete or self.origin.task not in TASK_HEADS else None
         self.config |= {"bias": bias, "modules_to_save": roots or None, "task_type": task}
+        if task is None and self.origin.base_class:  # AutoPeftModel has nothing else to go by
+            library, name = self.origin.base_class
+            self.config["auto_mapping"] = {"base_model_class": name, "parent_library": library}
 
     def _write_tokens(self) -> None:
         tokens = {
@@ -203,14 +231,30 @@ class Encoded:
         self.config |= {"trainable_token_indices": ids or None, "ensure_weight_tying": told}
 
 
-def _commonest(values: Any, default: Any) -> Any:
+def _without_padding_rows(adapter: Mapping[str, Entry]) -> dict[str, Entry]:
+    """lx.align pads token rows with the id -1, which no file can hold."""
+    entries = dict(adapter)
+    for key, entry in adapter.items():
+        if isinstance(entry, Tokens):
+            real = entry.ids >= 0
+            entries[key] = Tokens(entry.ids[real], entry.rows[real])
+    empty = {k for k, e in untied(entries).items() if isinstance(e, Tokens) and not len(e.ids)}
+    return {key: entry for key, entry in entries.items() if key not in empty}
+
+
+def _is_padding(f: Factors) -> bool:
+    return not (f.scale or f.b.any() or (f.bias is not None and f.bias.any()))
+
+
+def commonest(values: Iterable[T], default: T) -> T:
     return next((value for value, _ in Counter(values).most_common(1)), default)
 
 
-def _alpha(scale: Tensor, rank: int) -> float:
+@functools.lru_cache(maxsize=256)
+def alpha_for(scale: float, dtype: torch.dtype, rank: int) -> float:
     """The shortest number that gives back this very scale."""
     for digits in range(1, 18):
-        alpha = float(f"{scale.item() * rank:.{digits}g}")
-        if torch.tensor(alpha / rank, dtype=scale.dtype).item() == scale.item():
+        alpha = float(f"{scale * rank:.{digits}g}")
+        if torch.tensor(alpha / rank, dtype=dtype).item() == scale:
             break
     return int(alpha) if alpha.is_integer() else alpha

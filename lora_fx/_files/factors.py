@@ -1,55 +1,53 @@
 """A file's `lora_A` and `lora_B` as `Factors` for the layers and parameters of a model."""
 
-import re
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._errors import LoraWarning, suggest
+from .._errors import LoraWarning
 from .._layers.lowrank import stored_transposed
 from .._layers.quantized import is_quantized
 from .._layers.rules import rule_of
-from .._model.tree import ends_with, join, owner
+from .._model.describe import suffixes
+from .._model.tree import join, owner
 from .._model.values import placement, values_of
 from .._value.entries import Factors, map_tensors
 from .config import Config
-from .keys import bare
-from .names import Names
+from .keys import Contents
+from .names import Expert, Names
 
-_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(w[123]|(?:gate|up|down)_proj)")
-_HALVES = {"w1": 0, "gate_proj": 0, "w3": 1, "up_proj": 1}
+_ROUTERS = ("gate", "router")  # once linear layers, and now modules with a bare weight
 
 
 class FactorReader:
     """`scales` gives a layer's scale outright, in place of the config."""
 
-    def __init__(self, names: Names, config: Config, scales: dict[str, float]) -> None:
+    def __init__(
+        self, names: Names, config: Config, contents: Contents, scales: dict[str, float]
+    ) -> None:
+        self.contents, self.parameters = contents, set(config.target_parameters)
         self.names, self.modules, self.config, self.scales = names, names.modules, config, scales
         self.entries: dict[str, Factors] = {}
         self.problems: list[str] = []
 
-    def read(self, layers: dict[str, dict[str, Tensor]]) -> None:
+    def read(self) -> None:
+        """Take each layer out of the contents, so that it is freed once it has been converted."""
+        layers = self.contents.layers
         keys = {stored: self._key(stored) for stored in layers}
         # Patterns are written against the stored names; for a parameter, against its full name.
         matched = {s: self._pattern_name(s, key) for s, key in keys.items()}
         settings = self.config.ranks_and_scales(list(matched.values()))
-        experts: dict[str, dict[tuple[int, int], Factors]] = {}
-        for stored, roles in layers.items():
-            key, (rank, scale) = keys[stored], settings[matched[stored]]
+        experts: dict[str, dict[Expert, Factors]] = {}
+        for stored, key in keys.items():
+            roles, (rank, scale) = layers.pop(stored), settings[matched[stored]]
             f = self._factors(stored, key, roles, rank, scale)
             if f is None:
                 continue
-            if not self.names.exists(key) and (old := _EXPERT.fullmatch(key)):
-                name = "gate_up_proj" if old[3] in _HALVES else "down_proj"
-                if self.names.exists(fused := self.names(f"{old[1]}.{name}")):
-                    experts.setdefault(fused, {})[int(old[2]), _HALVES.get(old[3], 0)] = f
-                    continue
-            if not self.names.exists(key):
-                self.problems.append(
-                    f"{key!r}: the model has no such layer{suggest(key, self.modules)}"
-                )
+            if expert := self.names.expert(key):
+                experts.setdefault(expert.key, {})[expert] = f
+            elif not self.names.exists(key):
+                self.problems.append(self.names.missing.note(key))
             elif key in self.entries:
                 self.problems.append(f"{key!r} is stored twice, under different names")
             else:
@@ -59,27 +57,32 @@ class FactorReader:
 
     def _key(self, stored: str) -> str:
         """The adapter's key. A parameter's name is not stored: PEFT nests one wrapper for each."""
-        path = self.names(bare(stored))
+        bare = self.contents.path(stored)
+        path = self.names(bare)
         module = self.modules.get(path)
         if module is None:
             return path
         own = [name for name, parameter in module._parameters.items() if parameter is not None]
-        targets = self.config["target_parameters"]
-        paths = (path, bare(stored))
-        chosen = [n for n in own if any(ends_with(join(p, n), t) for t in targets for p in paths)]
-        depth = stored.split(".")[len(bare(stored).split(".")) :].count("base_layer")
+        chosen = [
+            name
+            for name in own
+            if self.parameters.intersection(suffixes(join(path, name)) + suffixes(join(bare, name)))
+        ]
+        depth = stored.split(".")[len(bare.split(".")) :].count("base_layer")
         if depth < len(chosen):
             return join(path, chosen[-1 - depth])
-        is_router = rule_of(module) is None and path.endswith(".gate") and "weight" in own
-        return join(path, "weight") if is_router else path  # an nn.Linear in transformers 4
+        is_router = (
+            rule_of(module) is None and path.rpartition(".")[2] in _ROUTERS and "weight" in own
+        )
+        return join(path, "weight") if is_router else path
 
     def _pattern_name(self, stored: str, key: str) -> str:
-        path, name = owner(self.modules, key)
-        if name and path in self.modules and self.config["target_parameters"]:
-            return join(bare(stored), name)
+        bare, (path, name) = self.contents.path(stored), owner(self.modules, key)
+        if name and path in self.modules and self.config.target_parameters:
+            return join(bare, name)
         parent = self.modules.get(key.rpartition(".")[0])
         shares = isinstance(parent, nn.MultiheadAttention) and ".base_layer." in stored
-        return bare(stored).rpartition(".")[0] if shares else bare(stored)
+        return bare.rpartition(".")[0] if shares else bare
 
     def _factors(
         self, stored: str, key: str, roles: dict[str, Tensor], rank: int, scale: float
@@ -87,9 +90,9 @@ class FactorReader:
         a, b = roles["a"].flatten(1), roles["b"].flatten(1)
         path, name = owner(self.modules, key)
         parameter = getattr(self.modules.get(path), name, None) if name else None
-        count = parameter.shape[0] if getattr(parameter, "ndim", 0) == 3 else 1  # type: ignore[union-attr]
+        count = parameter.shape[0] if isinstance(parameter, Tensor) and parameter.ndim == 3 else 1
         if "r" not in self.config.raw and not self.config.raw.get("peft_type"):
-            rank, scale = a.shape[0] // count, self.config["lora_alpha"] * count / a.shape[0]
+            rank, scale = a.shape[0] // count, self.config.lora_alpha * count / a.shape[0]
         if (
             a.shape[0] != rank * count
             or a.shape[0] % b.shape[1]
@@ -106,13 +109,13 @@ class FactorReader:
         if any(t is not None and t.shape != b.shape[:1] for t in (magnitude, bias)):
             self.problems.append(f"{key!r}: its magnitude or bias must have {b.shape[0]} values")
             return None
-        if parameter is not None and parameter.ndim == 3:
+        if isinstance(parameter, Tensor) and parameter.ndim == 3:
             a, b = self._experts(self.modules[path], parameter, a, b)
         value = torch.tensor(self.scales.get(stored, scale), dtype=torch.float64)
-        return Factors(a, b, value, magnitude, bias, self.config["lora_dropout"])
+        return Factors(a, b, value, magnitude, bias, self.config.lora_dropout)
 
     def _experts(
-        self, module: Any, parameter: Tensor, a: Tensor, b: Tensor
+        self, module: nn.Module, parameter: Tensor, a: Tensor, b: Tensor
     ) -> tuple[Tensor, Tensor]:
         """A holds each expert's rows together; B interleaves their columns."""
         count, first, second = parameter.shape
@@ -157,13 +160,13 @@ class FactorReader:
             warnings.warn(message, LoraWarning, stacklevel=2)
         return f._replace(dropout=0.0)
 
-    def _on_original_base(self, key: str, module: Any, f: Factors) -> Factors:
+    def _on_original_base(self, key: str, module: nn.Module, f: Factors) -> Factors:
         """These were trained on W - s * B0 @ A0, so on W the update is s * (B @ A - B0 @ A0)."""
         rule, rank = rule_of(module), f.a.shape[0]
         weight = (
             values_of(module, "weight") if rule and rule.name in ("linear", "transposed") else None
         )
-        if rule is None or weight is None or is_quantized(module.weight):
+        if rule is None or weight is None or is_quantized(getattr(module, rule.weight_name)):
             self.problems.append(
                 f"{key!r}: {self.config.init} needs a linear layer's unquantized weight"
             )
@@ -180,10 +183,10 @@ class FactorReader:
             a0, b0 = root[:, None] * vh[:rank], u[:, :rank] * root * f.scale.sign()
         return f._replace(a=torch.cat([f.a, a0]), b=torch.cat([f.b, -b0], dim=1))
 
-    def _fuse(self, key: str, parts: dict[tuple[int, int], Factors]) -> None:
-        """transformers 4 had a Linear for each expert. Gate and up go on a block diagonal."""
+    def _fuse(self, key: str, parts: dict[Expert, Factors]) -> None:
+        """The file has a Linear for each expert. Gate and up go on a block diagonal."""
         path, name = owner(self.modules, key)
-        module, halves = self.modules[path], 2 if name == "gate_up_proj" else 1
+        module, halves = self.modules[path], next(iter(parts)).parts
         count, out, width = getattr(module, name).shape
         first, rank, size = (
             next(iter(parts.values())),
@@ -192,7 +195,7 @@ class FactorReader:
         )
         a, b = torch.zeros(count, halves * rank, width), torch.zeros(count, out, halves * rank)
         scale = first.scale if first.scale else torch.ones_like(first.scale)
-        for (expert, half), f in parts.items():
+        for (_, expert, half, _), f in parts.items():
             plain = (
                 f.magnitude is None
                 and f.bias is None

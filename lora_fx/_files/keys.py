@@ -1,6 +1,8 @@
 """Sorting a file's tensors by layer and role. This needs no model."""
 
+import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
@@ -32,27 +34,36 @@ class Contents:
     tokens: dict[str, Tensor] = field(default_factory=dict)
     plain: dict[str, Tensor] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    # The adapter's keys, where the file lists them: a model may have a "base_layer" of its own.
+    keys: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        self._by_bare = {_bare(key): key for key in self.keys}
+
+    def path(self, stored: str) -> str:
+        """A stored path without the segments of PEFT's wrappers."""
+        return stored if stored in self.keys else self._by_bare.get(_bare(stored), _bare(stored))
 
 
-def bare(path: str) -> str:
+def _bare(path: str) -> str:
     return ".".join(name for name in path.split(".") if name not in ("base_layer", "token_adapter"))
 
 
-def sort_keys(tensors: dict[str, Tensor], config: Config) -> Contents:
-    contents = Contents()
+def sort_keys(tensors: dict[str, Tensor], config: Config, keys: Collection[str]) -> Contents:
+    contents = Contents(keys=keys)
     skipped = [mark for name, mark in _TRAINING_ONLY.items() if config.raw.get(name) is not None]
     for stored, tensor in tensors.items():
         key = without_wrappers(stored)
         if any(mark in key for mark in skipped) or _is_leaked_copy(key, tensors, stored):
             continue
-        if tensor.is_complex() or (tensor.is_floating_point() and not _is_finite(tensor)):
+        if tensor.is_complex() or not is_finite(tensor):
             contents.problems.append(f"{key!r} has non-finite or complex values: training diverged")
         match = _KEY.fullmatch(key)
         role = next((role for role in _ROLES if match[role]), None) if match else None
         if match is None or role is None:
-            table, name = contents.plain, bare(key)
+            table, name = contents.plain, contents.path(key)
         elif role == "rows":
-            table, name = contents.tokens, bare(match["path"] or "")
+            table, name = contents.tokens, contents.path(match["path"] or "")
         else:
             table, name = contents.layers.setdefault(match["path"] or "", {}), role
         if name in table and not (
@@ -67,8 +78,12 @@ def sort_keys(tensors: dict[str, Tensor], config: Config) -> Contents:
     return contents
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    return bool((tensor.float() if tensor.itemsize == 1 else tensor).isfinite().all())
+def is_finite(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    # NaN reaches both extremes. Tensor.isfinite would take more memory than the tensor has.
+    extremes = torch.aminmax(tensor.float() if tensor.itemsize == 1 else tensor)
+    return all(math.isfinite(extreme.item()) for extreme in extremes)
 
 
 def _is_leaked_copy(key: str, tensors: dict[str, Tensor], stored: str) -> bool:
@@ -84,8 +99,8 @@ def _incomplete(roles: dict[str, Tensor], config: Config) -> str | None:
         return "its factors are flat or empty, as in a ZeRO-3 or FSDP save that was not gathered"
     if not all(tensor.is_floating_point() for tensor in roles.values()):
         return "its factors must be floating-point"
-    if config["use_dora"] and "magnitude" not in roles:
+    if config.use_dora and "magnitude" not in roles:
         return "use_dora is set, but it has no lora_magnitude_vector"
-    if config["lora_bias"] and "bias" not in roles:
+    if config.lora_bias and "bias" not in roles:
         return "lora_bias is set, but it has no lora_B.bias"
     return None

@@ -1,152 +1,205 @@
 """`lx.load`: strict, so that an adapter either loads exactly or lists every reason why not."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._errors import FileError, LoraError, OptionError, listing
+from .._errors import FileError, OptionError, listing
 from .._layers.rules import rule_of
 from .._model import fit
-from .._model.describe import describe
+from .._model.describe import describe, prefixes, suffixes
 from .._model.init import ties
-from .._model.tree import ends_with, is_a, is_under, join, owner, unwrap, walk
+from .._model.tree import Modules, join, owner, unwrap, walk
 from .._model.values import tied_to
 from .._value.adapter import Adapter
-from .._value.entries import Entry, Factors, Tied, Tokens, follow, tensors_of
+from .._value.entries import Entry, Factors, Tied, Tokens, follow, map_tensors, tensors_of
 from .._value.validate import dropout_rate, float_dtype, is_number
 from .config import Config
-from .dialects import in_peft_spelling
 from .factors import FactorReader
+from .finding import from_state_dict, open_source
 from .keys import Contents, sort_keys
-from .live import from_peft
 from .names import Names, Rename
 from .patterns import first_matches
+from .reading import Json
 from .replaced import ReplacedReader
-from .source import Source, open_source
+from .source import LIVE_ADAPTER, Source, in_peft_spelling, own_entries
 
 
 def load(
-    source: str | os.PathLike[str] | nn.Module,
+    source: str | os.PathLike[str] | Mapping[str, Tensor] | nn.Module,
     model: nn.Module | None = None,
     *,
-    revision: str | None = None,
+    filename: str | None = None,
     subfolder: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
     rename: Rename = None,
     component: str | None = None,
     alpha: float | None = None,
     ignore: Collection[str] = (),
 ) -> Adapter:
-    """A trainable adapter for `model`, from a folder, a weights file, a hub name or a `PeftModel`.
+    """Load an adapter for `model` exactly, or raise a `FileError` that lists the causes.
 
-    subfolder: the folder inside `source`; for a `PeftModel`, the adapter's name.
-    rename: maps runs of whole path segments to new ones ("" adds a prefix), or is a function.
-    component: which model of a diffusers or kohya file to take, such as "unet".
-    alpha: for files that do not record it.
-    ignore: config fields to pass over.
+    Args:
+        source: A folder, a weights file, a hub name, a state dict or a `PeftModel`.
+        model: The model that the adapter is for. It is not changed. A `PeftModel` needs none.
+        filename: The weights file in the folder or repository, if it has an unusual name.
+        subfolder: The folder inside `source`. For a `PeftModel`, the adapter's name.
+        revision: The branch, tag or commit on the hub.
+        token: The hub's access token. By default, the one that you have logged in with.
+        rename: Maps runs of whole path segments to new ones ("" adds a prefix), or is a function.
+        component: Which model to take from a file that adapts several, such as "unet".
+        alpha: For a source that does not record it.
+        ignore: Config fields to pass over.
+
+    Returns:
+        A trainable adapter on the model's devices, which shares no memory with `source`.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 3)).requires_grad_(False)
+        >>> lx.save(lx.init(model, rank=2), "my-adapter")
+        >>> lx.load("my-adapter", model)
+        Adapter(1 entries, rank 2, 14 parameters)
     """
     if alpha is not None and not is_number(alpha):
         raise OptionError(f"alpha must be None or a finite number, got {alpha!r}")
-    if isinstance(source, nn.Module) and is_a(unwrap(source), "peft", "PeftModel"):
-        stored, model = from_peft(unwrap(source), model, subfolder)
-    elif not isinstance(source, (str, os.PathLike)) or model is None:
-        raise OptionError("expected lx.load(folder, file or hub name, model), or a PeftModel")
+    for name, text in (("filename", filename), ("subfolder", subfolder), ("revision", revision)):
+        if not isinstance(text, str | os.PathLike | None):
+            raise OptionError(f"{name} must be a string, got {type(text).__name__}")
+    if isinstance(source, (str, os.PathLike)) and model is not None:
+        stored = open_source(
+            source, revision=revision, subfolder=subfolder, filename=filename, token=token
+        )
+    elif isinstance(source, Mapping) and model is not None:
+        _refuse_for("a state dict", filename=filename, subfolder=subfolder, revision=revision)
+        stored = from_state_dict(source)
+    elif isinstance(source, nn.Module) and (
+        live := LIVE_ADAPTER.first(unwrap(source), model, subfolder)
+    ):
+        _refuse_for("a live model", filename=filename)
+        stored, model = live
     else:
-        stored = open_source(source, revision, subfolder)
-    modules = dict(walk(model))
-    stored = in_peft_spelling(stored, modules, component)
-    config, contents = read_contents(stored, alpha, [ignore] if isinstance(ignore, str) else ignore)
-    names = Names(modules, rename)
-    options = _own_options(stored, names)
-    declared = (
-        {k: o["trained"] for k, o in options.items() if "trained" in o} if stored.own else None
-    )
+        raise OptionError(
+            "expected lx.load(folder, file, hub name or state dict, model), or a PeftModel"
+        )
+    stored = in_peft_spelling(stored, dict(walk(model)), component)
+    return fitted(stored, model, rename, alpha, [ignore] if isinstance(ignore, str) else ignore)
 
-    factors, replaced = (
-        FactorReader(names, config, stored.scales),
-        ReplacedReader(names, config, declared),
-    )
-    factors.read(contents.layers)
-    replaced.read(contents.plain, contents.tokens)
+
+def _refuse_for(what: str, **options: object) -> None:
+    if given := [name for name, value in options.items() if value is not None]:
+        raise OptionError(f"{given[0]}= is for a folder or a hub name, and the source is {what}")
+
+
+def fitted(
+    stored: Source, model: nn.Module, rename: Rename, alpha: float | None, ignore: Collection[str]
+) -> Adapter:
+    """The adapter that a source in PEFT's spelling holds for `model`. The source is used up."""
+    own = own_entries(stored)
+    config, contents = read_contents(stored, own, alpha, ignore)
+    stored.tensors.clear()
+    modules = dict(walk(model))
+    paths = [*map(contents.path, contents.layers), *contents.plain, *contents.tokens]
+    names = Names(modules, rename, paths)
+    options = _own_options(own or {}, names, stored.label)
+    declared = {key: o.trained for key, o in options.items() if o.trained is not None}
+
+    factors = FactorReader(names, config, contents, stored.scales)
+    replaced = ReplacedReader(names, config, None if own is None else declared)
+    factors.read()
+    replaced.read(contents)
     entries: dict[str, Entry] = {**factors.entries, **replaced.entries}
     problems = [*config.problems, *contents.problems, *factors.problems, *replaced.problems]
-    if stored.own:
-        problems += _apply_options(entries, options)
-    else:
+    if own is None:
         _tie(modules, entries, config)
-        problems += _absent(names, config, entries, replaced.full) if not problems else []
-    problems += fit.problems(model, entries)
+    if not problems:  # or else each layer that failed would be reported again, as absent
+        if own is None:
+            problems += _absent(names, config, entries, set(replaced.full))
+        else:
+            problems += _apply_options(entries, options)
+    problems += fit.problems(model, entries, missing=names.missing)
     if problems or not entries:
-        way_out = "If only the names differ, pass rename={'old.name': 'new.name'}."
-        raise FileError(
-            listing(f"cannot load {stored.label}", problems or ["it holds no adapter"], way_out)
-        )
+        causes = problems or ["it holds no adapter"]
+        raise FileError(listing(f"cannot load {stored.label}", causes, names.missing.way_out()))
     origin = describe(model, entries, replaced.full)
-    origin = replace(origin, base=origin.base or config["base_model_name_or_path"])
-    # Cloning gives each tensor storage of its own, contiguous, and outside any autograd graph.
-    return Adapter(entries, origin=origin).detach().clone().requires_grad_()
+    origin = replace(origin, base=origin.base or config.base_model_name_or_path)
+    for key, entry in entries.items():
+        entries[key] = map_tensors(_as_made, entry)
+    return Adapter(entries, origin=origin).requires_grad_()
+
+
+def _as_made(tensor: Tensor) -> Tensor:
+    """A leaf with a new tensor's strides, on axes of size 1 too: compiled code checks those."""
+    return tensor.contiguous().view(-1).view(tensor.shape).detach()
 
 
 def read_contents(
-    stored: Source, alpha: float | None, ignore: Collection[str]
+    stored: Source, own: Collection[str] | None, alpha: float | None, ignore: Collection[str]
 ) -> tuple[Config, Contents]:
+    """All that can be read with no model. `own` has the keys that `lx.save` recorded."""
     raw = dict(stored.config or {})
     if alpha is not None:
         raw["lora_alpha"], stored.scales = alpha, {}
     config = Config(raw, ignore)
-    contents = sort_keys(stored.tensors, config)
+    contents = sort_keys(stored.tensors, config, own or ())
     if contents.layers and stored.config is None and alpha is None and not stored.scales:
-        config.problems.append("there is no adapter_config.json, so alpha is unknown: pass alpha=")
+        config.problems.append(f"{stored.why_no_config}, so alpha is unknown: pass alpha=")
     return config, contents
 
 
-def _own_options(stored: Source, names: Names) -> dict[str, dict[str, Any]]:
-    """What `lx.save` recorded for each entry, by this model's paths."""
-    try:
-        options = {names(key): dict(own) for key, own in stored.own.get("entries", {}).items()}
-        for own in options.values():
-            if "compute_dtype" in own:
-                own["compute_dtype"] = vars(torch)[own["compute_dtype"]]
-                float_dtype("compute_dtype", own["compute_dtype"])
-            if "source" in own:
-                own["source"] = names(own["source"])
-            if "trained" in own:
-                own["trained"] = bool(own["trained"])
-            dropout_rate(own.get("dropout", 0))
-    except FileError:
-        raise
-    except (AttributeError, KeyError, TypeError, ValueError, LoraError) as error:
-        raise FileError(
-            f"the lora_fx entry in the header of {stored.label} is damaged: {error!r}"
-        ) from error
+class _Options(NamedTuple):
+    """What `lx.save` recorded for one entry, because PEFT's config cannot say it."""
+
+    dropout: float | None
+    compute_dtype: torch.dtype | None
+    trained: bool | None
+    source: str | None  # of a tie
+
+
+def _own_options(own: Mapping[str, Json], names: Names, label: str) -> dict[str, _Options]:
+    options = {}
+    for key, raw in own.items():
+        try:
+            dtype = vars(torch)[str(raw["compute_dtype"])] if "compute_dtype" in raw else None
+            float_dtype("compute_dtype", dtype)
+            dropout = dropout_rate(raw["dropout"]) if "dropout" in raw else None
+            source = str(raw["source"]) if "source" in raw else None
+        except (KeyError, OptionError, RecursionError) as error:
+            raise FileError(
+                f"the lora_fx entry in the header of {label} is damaged: {error!r:.200}"
+            ) from error
+        trained = bool(raw["trained"]) if "trained" in raw else None
+        options[names(key)] = _Options(dropout, dtype, trained, source and names(source))
     return options
 
 
-def _apply_options(entries: dict[str, Entry], options: dict[str, dict[str, Any]]) -> list[str]:
+def _apply_options(entries: dict[str, Entry], options: dict[str, _Options]) -> list[str]:
     problems = []
+    tied = {key for key, own in options.items() if own.source is not None}
     for key, own in options.items():
         entry = entries.get(key)
-        if "source" in own:
-            if own["source"] in entries and "source" not in options.get(own["source"], ()):
-                entries[key] = Tied(own["source"])
+        if own.source is not None:
+            if own.source in entries and own.source not in tied:
+                entries[key] = Tied(own.source)
             else:
-                problems.append(f"{key!r} is tied to {own['source']!r}, which did not load")
+                problems.append(f"{key!r} is tied to {own.source!r}, which did not load")
         elif entry is None:
             problems.append(f"{key!r} was saved, but did not load")
         elif isinstance(entry, Factors):
-            dropout = own.get("dropout", entry.dropout)
-            entries[key] = entry._replace(dropout=dropout, compute_dtype=own.get("compute_dtype"))
+            dropout = entry.dropout if own.dropout is None else own.dropout
+            entries[key] = entry._replace(dropout=dropout, compute_dtype=own.compute_dtype)
     return problems
 
 
-def _tie(modules: dict[str, Any], entries: dict[str, Entry], config: Config) -> None:
+def _tie(modules: Modules, entries: dict[str, Entry], config: Config) -> None:
     """PEFT stores a tied head's tensors a second time, or not at all."""
     for key, entry in list(entries.items()):
         tying = isinstance(entry, Tokens) or (
-            isinstance(entry, Factors) and config["ensure_weight_tying"]
+            isinstance(entry, Factors) and config.ensure_weight_tying
         )
         if tying and isinstance(modules.get(key), nn.Embedding) and entries[key] is entry:
             for partner in tied_to(modules, key, "weight"):
@@ -162,7 +215,7 @@ def _same(first: Entry, second: Entry) -> bool:
     return plain and all(torch.equal(mine[name], theirs[name]) for name in mine)
 
 
-def _absent(names: Names, config: Config, entries: dict[str, Entry], full: list[str]) -> list[str]:
+def _absent(names: Names, config: Config, entries: dict[str, Entry], full: set[str]) -> list[str]:
     """What the config asks for on this model and the file lacks: it may be for a smaller model."""
     modules, problems = names.modules, []
     covered = {
@@ -170,29 +223,29 @@ def _absent(names: Names, config: Config, entries: dict[str, Entry], full: list[
         for k, e in entries.items()
         if k in modules or isinstance(e, Factors)
     }
-    if config["layers_to_transform"] in (None, []) and not names.renamed:
+    if config.layers_to_transform in (None, []) and not names.renamed:
         paths = [p for p, m in modules.items() if p and rule_of(m) and id(m) not in covered]
-        paths = [p for p in paths if not any(is_under(p, root) for root in full)]
-        excluded = _selected(config, "exclude_modules", paths)
+        paths = [p for p in paths if full.isdisjoint(prefixes(p))]
+        excluded = set(_selected(config.exclude_modules, "exclude_modules", paths))
         problems += [
             f"{path!r} is in target_modules, but the file lacks it; "
             "to leave it unadapted, pass ignore=['target_modules']"
-            for path in _selected(config, "target_modules", paths)
+            for path in _selected(config.target_modules, "target_modules", paths)
             if path not in excluded
         ]
     layers = [k for k, e in entries.items() if isinstance(e, Factors) and k in modules]
     biases = [join(k, "bias") for k in layers if getattr(modules[k], "bias", None) is not None]
-    if config["bias"] != "none" and biases and not any(key in entries for key in biases):
+    if config.bias != "none" and biases and not any(key in entries for key in biases):
         problems.append(
-            f"bias={config['bias']!r}, but the trained biases are not in the file (PEFT 0.7 to "
+            f"bias={config.bias!r}, but the trained biases are not in the file (PEFT 0.7 to "
             "0.20 lost them on saving); to use the base's, pass ignore=['bias']"
         )
     return problems
 
 
-def _selected(config: Config, field: str, paths: list[str]) -> list[str]:
-    targets = config[field] or []
-    if isinstance(targets, str):
+def _selected(targets: str | Collection[str], field: str, paths: list[str]) -> list[str]:
+    if targets and isinstance(targets, str):
         found = first_matches([targets], paths, field, suffix=False)
         return [path for path, index in zip(paths, found, strict=True) if index == 0]
-    return [path for path in paths if any(ends_with(path, name) for name in targets)]
+    endings = set(targets)
+    return [path for path in paths if endings.intersection(suffixes(path))]

@@ -1,43 +1,43 @@
 """From a path in a file to the same layer's path in this model."""
 
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from .._errors import OptionError
-from .._model.tree import is_a, owner
+from .._hooks import Hook
+from .._model.fit import Missing
+from .._model.tree import Modules, owner
 from .._torch.modules import WRAPPED
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
 
-# How transformers 5 renamed the layers of transformers 4. Each family's steps apply in order.
-_FAMILIES = (
-    (  # LLaVA, PaliGemma, Gemma 3, Mistral 3, InternVL, Mllama
-        (r"^language_model\.lm_head", "lm_head"),
-        (r"^language_model\.model\.", "model.language_model."),
-        (r"^(vision_tower|vision_model|multi_modal_projector)\b", r"model.\1"),
-    ),
-    ((r"^(model\.)?vision_tower\.vision_model\.", "model.vision_tower."),),
-    (  # Qwen2-VL
-        (r"^model\.(?=layers|embed_tokens|norm)", "model.language_model."),
-        (r"^visual\.", "model.visual."),
-    ),
-    ((r"^(vision|text)_model\.", ""),),  # a CLIP or SigLIP tower on its own
-    (  # ViT, DeiT, BEiT, AST
-        (r"\bencoder\.layer\.", "layers."),
-        (
-            r"attention\.attention\.(q)uery|attention\.attention\.(k)ey|attention\.attention\.(v)alue",
-            r"attention.\1\2\3_proj",
-        ),
-        (r"attention\.output\.dense", "attention.o_proj"),
-        (r"intermediate\.dense", "mlp.fc1"),
-        (r"output\.dense", "mlp.fc2"),
-    ),
-    ((r"^model\.language_model\.", "model."),),  # the text half of Qwen3.5 or Gemma 3n
-    ((r"\.block_sparse_moe\.", ".mlp."),),  # Mixtral, MiniMax
-)
+
+class Expert(NamedTuple):
+    """Where a layer that once stood alone lies in a parameter that stacks every expert."""
+
+    key: str  # the parameter's path
+    number: int
+    part: int  # gate and up are two parts of one expert's rows
+    parts: int
+
+
+class History(Protocol):
+    """How the model's own library has renamed its layers and tensors."""
+
+    def paths(self, old: str) -> Iterable[str]:
+        """What an old path may be called now, the likeliest first."""
+
+    def paths_in_other_models(self, old: str) -> Iterable[str]:
+        """The same, for a path in a model that holds this one or is a part of it."""
+
+    def expert(self, old: str) -> Expert | None:
+        """Where the layer went, if it was one expert's."""
+
+
+HISTORY: Hook[[Modules], History] = Hook()
 
 
 def without_wrappers(key: str) -> str:
@@ -47,13 +47,18 @@ def without_wrappers(key: str) -> str:
 
 
 class Names:
-    def __init__(self, modules: dict[str, Any], rename: Rename) -> None:
+    """Call it with a path of the file. `stored` gives all of those, to tell the file's age by."""
+
+    def __init__(self, modules: Modules, rename: Rename, stored: Iterable[str]) -> None:
         if not (rename is None or callable(rename) or isinstance(rename, Mapping)):
             raise OptionError(f"rename must map old names to new, or be a function: {rename!r}")
         self.modules, self.rename = modules, rename
-        is_transformers = is_a(modules[""], "transformers", "PreTrainedModel")
-        self.families = _FAMILIES if is_transformers else ()
+        self.missing = Missing(modules)
         self.renamed = False
+        paths = sorted(map(self._unwrapped, map(self._asked, stored)))
+        self.history = None if all(map(self.exists, paths)) else HISTORY.first(modules)
+        for path in paths if self.history else ():  # some renames start once they have seen a key
+            self._candidates(path)
 
     def exists(self, key: str) -> bool:
         path, name = owner(self.modules, key)
@@ -62,10 +67,19 @@ class Names:
 
     def __call__(self, stored: str) -> str:
         """The path in the model. If there is none, the path to name in the error."""
-        path = self._asked(stored)
+        path = self._unwrapped(self._asked(stored))
         found = next(filter(self.exists, self._candidates(path)), path)
         self.renamed |= found != stored
         return found
+
+    def expert(self, path: str) -> Expert | None:
+        """The place of a path that the model lacks, if it has become part of a stack of experts."""
+        found = self.history.expert(path) if self.history and not self.exists(path) else None
+        return found if found and self.exists(found.key) else None
+
+    def _unwrapped(self, path: str) -> str:
+        """Without DDP's prefix, unless the model has a child of that name."""
+        return path if self.exists(path) else re.sub(r"^(module\.)+", "", path)
 
     def _asked(self, path: str) -> str:
         if callable(self.rename):
@@ -78,10 +92,7 @@ class Names:
         return path
 
     def _candidates(self, path: str) -> list[str]:
-        found = [path, re.sub(r"^(module\.)+", "", path)]  # DDP's prefix
-        for steps in self.families:
-            renamed = found[1]
-            for old, new in steps:
-                renamed = re.sub(old, new, renamed)
-            found.append(renamed)
-        return found
+        if self.history is None:
+            return [path]
+        # The file is an old one, and one layer's old name may be another's new name.
+        return [*self.history.paths(path), path, *self.history.paths_in_other_models(path)]

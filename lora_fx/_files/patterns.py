@@ -31,6 +31,30 @@ def first_matches(
 
     With `suffix`, a match may also start just after a dot.
     """
+    # `lx.save` writes a pattern for each odd layer. Trying all on every name would be quadratic.
+    exact: dict[str, int] = {}
+    others = []
+    for index, pattern in enumerate(patterns):
+        path = re.sub(r"\\(.)", r"\1", pattern[1:])
+        if pattern == only(path):
+            exact.setdefault(path, index)
+        else:
+            others.append(index)
+    found = _matches([patterns[index] for index in others], names, field, suffix)
+    none = len(patterns)
+    firsts = [
+        min(exact.get(name, none), none if index < 0 else others[index])
+        for name, index in zip(names, found, strict=True)
+    ]
+    return [-1 if index == none else index for index in firsts]
+
+
+def only(path: str) -> str:
+    """The pattern that matches this path and no other."""
+    return f"^{re.escape(path)}"
+
+
+def _matches(patterns: list[str], names: Sequence[str], field: str, suffix: bool) -> list[int]:
     whole = [rf"(?:.*\.)?(?:{p})" if suffix else p for p in patterns]
     if all(map(_PLAIN.fullmatch, patterns)) and len(patterns) * len(names) < 10**6:
         compiled = [re.compile(p) for p in whole]

@@ -1,9 +1,11 @@
 """Bytes to a config and tensors. Nothing in a file is imported or executed."""
 
 import json
-import re
+import reprlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,10 +13,18 @@ from torch import Tensor
 
 from .._errors import FileError
 
-MAX_CONFIG_BYTES = 2**20
-MAX_NESTING = 16
+MAX_CONFIG_BYTES = 2**25  # 20,000 layers with a rank and an alpha each take about 4 MB
 _LFS = b"version https://git-lfs"
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
+
+Json = dict[str, object]
+
+
+class Weights(NamedTuple):
+    """An open weights file. `read` gives tensors that share no memory with it or each other."""
+
+    names: Sequence[str]
+    metadata: Mapping[str, str]
+    read: Callable[[], dict[str, Tensor]]
 
 
 def _head(path: Path, size: int) -> bytes:
@@ -32,25 +42,22 @@ def _head(path: Path, size: int) -> bytes:
     return data
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def config_bytes(path: Path) -> bytes:
     data = _head(path, MAX_CONFIG_BYTES + 1)
     if len(data) > MAX_CONFIG_BYTES:
         raise FileError(f"{path} is over the limit of {MAX_CONFIG_BYTES:,} bytes for a config")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:  # saved by a Windows editor; only free text can be affected
-        text = data.decode("cp1252", errors="replace")
-    return parse_object(text, str(path))
+    return data
 
 
-def parse_object(text: str, where: str) -> dict[str, Any]:
-    depth = 0
-    for token in _STRING_OR_BRACKET.finditer(text):
-        depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(token[0], 0)
-        if depth > MAX_NESTING:
-            raise FileError(f"{where} is nested more than the limit of {MAX_NESTING} levels deep")
+def parse_config(data: bytes, path: Path) -> Json:
+    return parse_object(data.decode(json.detect_encoding(data), errors="replace"), str(path))
+
+
+def parse_object(text: str, where: str) -> Json:
     try:
         value = json.loads(text, object_pairs_hook=_without_conflicts)
+    except RecursionError:
+        raise FileError(f"{where} is nested too deeply to be an adapter's config") from None
     except ValueError as error:
         raise FileError(
             f"{where} is not valid JSON (truncated, or edited by hand?): {error}"
@@ -60,24 +67,41 @@ def parse_object(text: str, where: str) -> dict[str, Any]:
     return value
 
 
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
+def _without_conflicts(pairs: list[tuple[str, object]]) -> Json:
+    result: Json = {}
     for key, value in pairs:
         if key in result and result[key] != value:
-            raise ValueError(f"{key!r} is given twice, as {result[key]!r} and {value!r}")
+            both = f"{reprlib.repr(result[key])} and {reprlib.repr(value)}"
+            raise ValueError(f"{key!r:.60} is given twice, as {both}")
         result[key] = value
     return result
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """A file's tensors and its header's metadata. The content decides the format, not the name."""
+@contextmanager
+def open_weights(path: Path) -> Iterator[Weights]:
+    """The content decides the format, not the name."""
     head = _head(path, 64)
     if head[8:9] != b"{" and head.startswith((b"PK", b"\x80")):
-        return _read_pickle(path), {}
+        state = _read_pickle(path)
+        yield Weights(list(state), {}, lambda: state)
+        return
+    # Mapped tensors would change with the file, and copies of them would double the memory.
+    with _damage_reported(path):
+        file = safe_open(path, "pt", backend="pread")
+
+    def read() -> dict[str, Tensor]:
+        with _damage_reported(path):
+            return {name: file.get_tensor(name) for name in names}
+
+    with file:
+        names = list(file.keys())
+        yield Weights(names, file.metadata() or {}, read)
+
+
+@contextmanager
+def _damage_reported(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, "pt") as file:
-            names = list(file.keys())
-            return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
+        yield
     except (SafetensorError, OSError, RuntimeError, ValueError) as error:
         raise FileError(
             f"{path} is truncated, damaged or not a weights file ({error}): fetch it again"
@@ -96,13 +120,15 @@ def _read_pickle(path: Path) -> dict[str, Tensor]:
             ) from error
         raise FileError(f"{path} is truncated or damaged: download or save it again") from error
     if not isinstance(state, dict) or not all(
-        isinstance(k, str) and _is_dense(t) for k, t in state.items()
+        isinstance(k, str) and is_dense(t) for k, t in state.items()
     ):
         raise FileError(f"{path} must hold a flat dict of names to tensors")
+    for name, tensor in state.items():  # a pickle keeps views and shared storage as they were
+        state[name] = tensor.detach().clone()
     return state
 
 
-def _is_dense(value: object) -> bool:
+def is_dense(value: object) -> bool:
     if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_meta:
         return False
     return not value.is_quantized and value.numel() <= value.untyped_storage().nbytes()

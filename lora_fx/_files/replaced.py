@@ -1,17 +1,19 @@
 """A file's whole tensors as entries: biases, whole modules, saved embeddings and token rows."""
 
+from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._errors import suggest
+from .._hooks import Hook
+from .._model.describe import prefixes, suffixes
 from .._model.init import token_problem
-from .._model.tree import ends_with, is_under, join, own_state, owner
+from .._model.tree import is_under, join, own_state, owner
 from .._model.values import placement, replacement, tied_to, values_of
 from .._value.entries import Entry, Replacement, Tied, Tokens
 from .config import Config
+from .keys import Contents
 from .names import Names
 
 # PEFT saves these for a task whether or not modules_to_save says so.
@@ -20,6 +22,8 @@ TASK_HEADS = {
     "TOKEN_CLS": ("classifier", "score"),
     "QUESTION_ANS": ("qa_outputs",),
 }
+# The layer that gives a model's logits over its vocabulary.
+OUTPUT_HEAD: Hook[[nn.Module], nn.Module] = Hook()
 
 
 class ReplacedReader:
@@ -34,44 +38,44 @@ class ReplacedReader:
         )
         self.entries: dict[str, Entry] = {}
         self.problems: list[str] = []
-        self.full: list[str] = []
+        self.full: dict[str, None] = {}  # the modules that are trained whole, in order
 
-    def read(self, plain: dict[str, Tensor], tokens: dict[str, Tensor]) -> None:
+    def read(self, contents: Contents) -> None:
+        """Take each tensor out of the contents, so that it is freed once it has been converted."""
+        plain, tokens = contents.plain, contents.tokens
         keys = {stored: self.names(stored) for stored in plain}
-        wanted = [*self.config["modules_to_save"], *TASK_HEADS.get(self.config["task_type"], ())]
+        wanted = {*self.config.modules_to_save, *TASK_HEADS.get(self.config.task_type or "", ())}
         for stored, key in keys.items():
             self._note_whole_module(stored, key, wanted)
         for stored, key in keys.items():
-            self._tensor(key, plain[stored])
+            self._tensor(key, plain.pop(stored))
         if self.declared is None:
             self._tie()
             self._require_whole_modules(wanted, set(keys.values()))
         for stored, rows in tokens.items():
             self._tokens(stored, rows)
-        if self.config["trainable_token_indices"] and not tokens:
+        if self.config.trainable_token_indices and not tokens:
             self.problems.append("trainable_token_indices is set, but the file has no token rows")
 
-    def _note_whole_module(self, stored: str, key: str, wanted: list[str]) -> None:
+    def _note_whole_module(self, stored: str, key: str, wanted: set[str]) -> None:
         """Before 0.21 PEFT matched raw endings, so "classifier" also took "pre_classifier"."""
-        parts = stored.split(".")
-        for end in range(1, len(parts)):
-            root = ".".join(parts[:end])
-            if root.endswith(tuple(wanted)):
+        if not self.names.exists(key):
+            return
+        for root in prefixes(stored)[1:-1]:
+            if any(root[start:] in wanted for start in range(len(root) + 1)):
                 renamed = self.names(root)
                 found = renamed if is_under(key, renamed) else key.rpartition(".")[0]
-                self.full += [] if found in self.full else [found]
+                self.full[found] = None
                 return
 
     def _root(self, key: str) -> str | None:
-        return next((root for root in self.full if is_under(key, root)), None)
+        return next((root for root in prefixes(key) if root in self.full), None)
 
     def _tensor(self, key: str, value: Tensor) -> None:
         path, name = owner(self.modules, key)
         if not name or not self.names.exists(key):
-            known = [join(p, n) for p, m in self.modules.items() for n in own_state(m)]
-            self.problems.append(
-                f"{key!r} is unused: the model has no such tensor{suggest(key, known)}"
-            )
+            known = (join(p, n) for p, m in self.modules.items() for n in own_state(m))
+            self.problems.append(f"unused tensor {self.names.missing.note(key, known, 'tensor')}")
             return
         module = self.modules[path]
         original = getattr(module, name)
@@ -81,35 +85,36 @@ class ReplacedReader:
             shapes = f"expected shape {tuple(original.shape)}, got {tuple(value.shape)}"
             self.problems.append(f"{key!r}: {shapes}; build the model to match ({way_out})")
         elif self.declared is not None and key in self.declared:
-            self.entries[key] = replacement(module, name, value, self.declared[key])
-        elif self._root(key) is not None or (name == "bias" and self.config["bias"] != "none"):
-            self.entries[key] = replacement(module, name, value, name not in module._buffers)
+            self.entries[key] = _replacement(module, name, value, self.declared[key])
+        elif self._root(key) is not None or (name == "bias" and self.config.bias != "none"):
+            self.entries[key] = _replacement(module, name, value, name not in module._buffers)
         elif is_table or (name == "bias" and self._is_embedding(module)):
             current = values_of(module, name)  # PEFT saves embeddings even if they never changed
             if current is None or not torch.equal(value.to(current), current):
-                self.entries[key] = replacement(module, name, value, trained=False)
+                self.entries[key] = _replacement(module, name, value, trained=False)
         else:
             self.problems.append(
                 f"{key!r} is unused: neither modules_to_save nor bias calls for it"
             )
 
     def _is_embedding(self, module: nn.Module) -> bool:
-        head = getattr(self.modules[""], "get_output_embeddings", lambda: None)()
-        return isinstance(module, nn.Embedding) or module is head
+        return isinstance(module, nn.Embedding) or module is OUTPUT_HEAD.first(self.modules[""])
 
     def _tie(self) -> None:
         """PEFT writes biases and embeddings into the base, so their ties hold. So do those inside
         one whole module, which it copies in one piece."""
+        owners = Counter(id(p) for m in self.modules.values() for p in m._parameters.values())
         for key in sorted(
             self.entries, key=lambda k: not isinstance(self._module(k), nn.Embedding)
         ):
             entry, root = self.entries[key], self._root(key)
-            if not isinstance(entry, Replacement):
+            parameter = self._module(key)._parameters.get(key.rpartition(".")[2])
+            if not isinstance(entry, Replacement) or parameter is None or owners[id(parameter)] < 2:
                 continue
             for partner in tied_to(self.modules, *owner(self.modules, key)):
                 other = self.entries.get(partner)
                 same = isinstance(other, Replacement) and torch.equal(other.value, entry.value)
-                if self.config["ensure_weight_tying"] and root is not None:
+                if self.config.ensure_weight_tying and root is not None:
                     follows = same or other is None
                 else:
                     follows = self._root(partner) == root and (
@@ -118,20 +123,16 @@ class ReplacedReader:
                 if follows:
                     self.entries[partner] = Tied(key)
 
-    def _module(self, key: str) -> Any:
+    def _module(self, key: str) -> nn.Module:
         return self.modules[owner(self.modules, key)[0]]
 
-    def _require_whole_modules(self, wanted: list[str], stored: set[str]) -> None:
+    def _require_whole_modules(self, wanted: set[str], stored: set[str]) -> None:
         if "modules_to_save" in self.config.ignore:
             return
-        explicit = [
-            name
-            for name in wanted
-            if name != "pre_classifier" or name in self.config["modules_to_save"]
-        ]
-        roots = [path for path in self.modules if any(ends_with(path, name) for name in explicit)]
+        explicit = (wanted - {"pre_classifier"}) | set(self.config.modules_to_save)
+        roots = {path for path in self.modules if explicit.intersection(suffixes(path))}
         for path, module in self.modules.items():
-            for name in own_state(module) if any(is_under(path, root) for root in roots) else ():
+            for name in own_state(module) if roots.intersection(prefixes(path)) else ():
                 if (key := join(path, name)) not in stored and key not in self.entries:
                     self.problems.append(
                         f"{key!r} is trained whole, but the file lacks it; "
@@ -139,14 +140,12 @@ class ReplacedReader:
                     )
 
     def _tokens(self, stored: str, rows: Tensor) -> None:
-        path, ids = self.names(stored), self.config["trainable_token_indices"]
+        path, ids = self.names(stored), self.config.trainable_token_indices or []
         if path not in self.modules:
-            self.problems.append(
-                f"{path!r}: the model has no such layer{suggest(path, self.modules)}"
-            )
+            self.problems.append(self.names.missing.note(path))
             return
         if isinstance(ids, dict):
-            ids = next((v for name, v in ids.items() if ends_with(stored, name)), None)
+            ids = next((ids[name] for name in suffixes(stored) if name in ids), [])
         module = self.modules[path]
         problem = token_problem(module, ids)
         if problem is None and (rows.ndim != 2 or len(rows) != len(ids)):
@@ -155,3 +154,9 @@ class ReplacedReader:
             self.problems.append(f"{path!r}: trainable_token_indices: {problem}")
         else:
             self.entries[path] = Tokens(torch.tensor(ids), rows.to(*placement(module)))
+
+
+def _replacement(module: nn.Module, name: str, value: Tensor, trained: bool) -> Replacement:
+    """As `replacement`, but with no copy: one saved embedding can be most of the file."""
+    like = replacement(module, name, value.new_empty(0), trained).value
+    return Replacement(value.to(like), trained)

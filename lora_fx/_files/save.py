@@ -1,10 +1,12 @@
 """`lx.save`: an adapter, or a bound model's, as one ordinary PEFT folder."""
 
+import functools
 import json
 import os
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError
@@ -15,22 +17,61 @@ from torch import nn
 from .._bind.saving import adapter_of
 from .._distributed.gather import gather, is_distributed
 from .._errors import FileError, LoraWarning, OptionError, listing
+from .._hooks import Hook
 from .._model.describe import describe
 from .._model.fit import require_fit
 from .._model.tree import is_spread
 from .._value.adapter import Adapter
-from .atomic import replace_pair
+from .._value.entries import Tokens
+from .._value.origin import Origin
+from .atomic import CONFIG, WEIGHTS, copy_config, digest, replace_file, replace_pair, writing_to
+from .config import Config
 from .encode import Encoded
+from .finding import PICKLES, is_ours, kept_config_name
+from .keys import is_finite
+from .reading import MAX_CONFIG_BYTES
+from .uniform import with_one_rank_and_scale
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+# Text files to put beside an adapter, by name, where the folder has none of that name.
+COMPANIONS: Hook[[Origin], Mapping[str, str]] = Hook()
+# Why PEFT will refuse files that are in its format, and that other readers can run.
+READER_PROBLEMS: Hook[[Encoded], Sequence[str]] = Hook()
 
 
 def save(
-    adapter: Adapter | nn.Module, folder: str | os.PathLike[str], *, model: nn.Module | None = None
+    adapter: Adapter | nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    model: nn.Module | None = None,
+    uniform: bool = False,
 ) -> None:
     """Write `adapter_config.json` and `adapter_model.safetensors`, replacing both or neither.
 
-    Takes an adapter, or a bound model, wrapped or compiled. If either is sharded, every rank must
-    call this. Pass `model` for an adapter built by hand on anything but linear layers.
+    Other files in the folder stay as they are. It warns if PEFT could not run the result.
+
+    Args:
+        adapter: An adapter, or a bound model, which may be wrapped or compiled. If it is sharded,
+            every rank must make this call.
+        folder: Where to write. It is made if need be.
+        model: The adapter's model. Needed only for an adapter that was built by hand, on anything
+            but linear layers.
+        uniform: Give every layer one rank and one alpha, with the same outputs, for readers that
+            pass over `rank_pattern` and `alpha_pattern`, such as llama.cpp.
+
+    Returns:
+        Nothing. When it returns, the files are on disk.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).requires_grad_(False)
+        >>> lx.save(lx.init(model, rank={"0": 1, "1": 2}), "my-adapter", uniform=True)
+        >>> lx.load("my-adapter", model)
+        Adapter(2 entries, rank 2, 32 parameters)
     """
+    if not isinstance(folder, (str, os.PathLike)):
+        raise OptionError(f"expected the path of a folder, got {type(folder).__name__}")
     shared = False
     if isinstance(adapter, nn.Module):
         adapter, shared = adapter_of(adapter), is_spread(adapter)
@@ -46,7 +87,8 @@ def save(
     if model is not None:
         require_fit(model, adapter)
         origin = describe(model, adapter, origin.full)
-    encoded = Encoded(adapter, origin)
+    with torch.no_grad():
+        encoded = Encoded(with_one_rank_and_scale(adapter) if uniform else adapter, origin)
     if mesh is None and not shared:
         write(encoded, Path(folder))
     else:
@@ -54,25 +96,60 @@ def save(
 
 
 def write(encoded: Encoded, folder: Path) -> None:
-    broken = [key for key, tensor in encoded.tensors.items() if not tensor.isfinite().all()]
-    if broken:
-        raise FileError(listing("not saving, as these have non-finite values", broken))
-    metadata = {"format": "pt", "lora_fx": json.dumps(encoded.own)}
+    """Put an encoded adapter in a folder, from this process alone."""
     config = json.dumps(encoded.config, indent=2).encode() + b"\n"
+    if problems := _unloadable(encoded, len(config)):
+        raise FileError(listing("not saving what lx.load would refuse", problems))
+    metadata = {"format": "pt", "lora_fx": json.dumps(encoded.own | {"config": digest(config)})}
+    folder = Path(os.path.expanduser(folder))  # Path.expanduser raises for an unknown user
     try:
-        replace_pair(
-            folder.expanduser(), config, lambda path: save_file(encoded.tensors, path, metadata)
-        )
+        with writing_to(folder):
+            _keep_config_of_pickles(folder)
+            _write_companions(encoded.origin, folder)
+            replace_pair(folder, config, lambda path: save_file(encoded.tensors, path, metadata))
     except (OSError, SafetensorError) as error:
         raise FileError(
             f"cannot save to {folder}; any adapter there is unchanged: {error}"
         ) from error
-    if encoded.obstacles:
-        title = "saved for lx.load only; PEFT will refuse this adapter, as it cannot run it"
-        warnings.warn(listing(title, encoded.obstacles), LoraWarning, stacklevel=3)
+    refused = [*encoded.obstacles, *(p for found in READER_PROBLEMS.each(encoded) for p in found)]
+    if refused:
+        title = "saved, and lx.load opens it; but PEFT will refuse this adapter"
+        warnings.warn(listing(title, refused), LoraWarning, stacklevel=3)
 
 
-def _write_on_one_rank(encoded: Encoded, folder: Path, mesh: Any) -> None:
+def _unloadable(encoded: Encoded, config_size: int) -> list[str]:
+    problems = [
+        f"{k!r} has non-finite values" for k, t in encoded.tensors.items() if not is_finite(t)
+    ]
+    problems += [
+        f"{key!r} has a token id twice"
+        for key, entry in encoded.entries.items()
+        if isinstance(entry, Tokens) and len(entry.ids.unique()) < len(entry.ids)
+    ]
+    if not encoded.tensors:
+        problems.append("the adapter is all padding")
+    if config_size > MAX_CONFIG_BYTES:
+        problems.append(f"its config is over the limit of {MAX_CONFIG_BYTES:,} bytes")
+    return problems + Config(encoded.config).problems
+
+
+def _keep_config_of_pickles(folder: Path) -> None:
+    """Older weights stay in the folder, and without their config their alpha would be lost."""
+    pickles = [folder / name for name in PICKLES if (folder / name).is_file()]
+    if pickles and (folder / CONFIG).is_file() and not is_ours(folder / WEIGHTS):
+        for path in pickles:
+            copy_config(folder / kept_config_name(path))
+
+
+def _write_companions(origin: Origin, folder: Path) -> None:
+    for files in COMPANIONS.each(origin):
+        for name, text in files.items():
+            if not os.path.lexists(folder / name):
+                write_text = functools.partial(Path.write_text, data=text, encoding="utf-8")
+                replace_file(folder / name, write_text, like=folder / CONFIG)
+
+
+def _write_on_one_rank(encoded: Encoded, folder: Path, mesh: "DeviceMesh | None") -> None:
     """The first rank writes. All return once it has, and all raise if it failed."""
     groups = [dist.group.WORLD] if mesh is None else mesh.get_all_groups()
     failure: list[str | None] = [None]

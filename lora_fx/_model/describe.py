@@ -1,27 +1,24 @@
 """What a file needs to know of a model, and an adapter's tensors do not say."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import replace
 
 from torch import nn
 
+from .._hooks import Hook
 from .._layers.rules import rule_of
 from .._value.entries import Entry, Replacement, untied
 from .._value.origin import Origin, Site
-from .tree import is_a, owner, unwrap, walk
+from .tree import owner, unwrap, walk
 
-HEADS = ("pre_classifier", "classifier", "score", "qa_outputs")
-_TASKS = {
-    "ForCausalLM": "CAUSAL_LM",
-    "LMHeadModel": "CAUSAL_LM",
-    "ForSequenceClassification": "SEQ_CLS",
-    "ForTokenClassification": "TOKEN_CLS",
-    "ForQuestionAnswering": "QUESTION_ANS",
-}
+# What a model's own library says of it as a whole: its name, class, family, task and heads.
+IDENTITY: Hook[[nn.Module], Origin] = Hook()
+_STANDARD = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)
 
 
 def describe(model: nn.Module, entries: Mapping[str, Entry], full: Iterable[str] = ()) -> Origin:
-    modules, sites = dict(walk(model)), {}
+    """The origin of an adapter with these entries. `full` names the modules trained whole."""
+    modules, sites, custom = dict(walk(model)), {}, []
     for key, entry in untied(entries).items():
         path, name = owner(modules, key)
         module, rule = modules[path], rule_of(modules[path])
@@ -34,23 +31,25 @@ def describe(model: nn.Module, entries: Mapping[str, Entry], full: Iterable[str]
             sites[key] = Site("attention_out")
         else:
             sites[key] = Site(rule.name, tuple(getattr(module, "kernel_size", ())))
-    lookalikes = [p for p in modules if p not in sites and any(s in sites for s in _suffixes(p))]
-    root = unwrap(model)
-    known = is_a(root, "transformers", "PreTrainedModel")
-    base = (root.name_or_path or None) if known else None
-    heads = tuple(name for name in HEADS if name in root._modules)
-    return Origin(
-        base, _task(root) if known else None, sites, tuple(full), tuple(lookalikes), heads
+            if not isinstance(module, _STANDARD) and rule.name != "transposed":
+                custom.append(key)
+    lookalikes = [p for p in modules if p not in sites and any(s in sites for s in suffixes(p))]
+    return replace(
+        IDENTITY.first(unwrap(model)) or Origin(),
+        sites=sites,
+        full=tuple(full),
+        lookalikes=tuple(lookalikes),
+        custom=tuple(custom),
     )
 
 
-def _suffixes(path: str) -> list[str]:
+def suffixes(path: str) -> list[str]:
+    """The path, and each ending of it that starts after a dot."""
     names = path.split(".")
-    return [".".join(names[i:]) for i in range(1, len(names))]
+    return [".".join(names[i:]) for i in range(len(names))]
 
 
-def _task(model: Any) -> str | None:
-    name = type(model).__name__
-    if name.endswith("ForConditionalGeneration") and model.main_input_name == "input_ids":
-        return "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else None
-    return next((task for ending, task in _TASKS.items() if name.endswith(ending)), None)
+def prefixes(path: str) -> list[str]:
+    """The paths from the root's, which is "", down to this one."""
+    names = path.split(".")
+    return [".".join(names[:i]) for i in range(len(names) + 1)]

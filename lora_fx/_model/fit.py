@@ -1,7 +1,7 @@
 """Whether an adapter's entries fit a model, and in what way they do not."""
 
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
@@ -9,13 +9,41 @@ from .._errors import MismatchError, listing, suggest
 from .._layers.lowrank import stored_transposed
 from .._layers.rules import Rule, rule_of
 from .._value.entries import Entry, Factors, Replacement, Tokens, untied
-from .tree import owner, walk
+from .tree import Modules, owner, walk
 
 TITLE = "the adapter does not fit this model"
-WAY_OUT = "Use the model that it was made for, or lx.load(..., rename=) if only the names differ."
+WAY_OUT = "Use the model that it was made for."
+_RENAME = "If only the names differ, load it with rename={'old.name': 'new.name'}."
+_MAX_SUGGESTED = 3  # each suggestion reads every name of the model
 
 
-def misfit(module: Any, rule: Rule | None, name: str, entry: Entry, slots: int = 0) -> str | None:
+class Missing:
+    """The paths that an adapter names and a model lacks."""
+
+    def __init__(self, modules: Modules) -> None:
+        self.modules = modules
+        self.paths: list[str] = []
+
+    def note(self, path: str, known: Iterable[str] | None = None, what: str = "layer") -> str:
+        """Record a path, and word the problem. The first few get the nearest of `known`."""
+        self.paths.append(path)
+        early = len(self.paths) <= _MAX_SUGGESTED
+        near = suggest(path, self.modules if known is None else known) if early else ""
+        return f"{path!r}: the model has no such {what}{near}"
+
+    def way_out(self) -> str:
+        """Renaming is no cure if the model has such layers, only fewer of them."""
+        known = {_unnumbered(path) for path in self.modules} if self.paths else set()
+        return _RENAME if any(_unnumbered(path) not in known for path in self.paths) else ""
+
+
+def _unnumbered(path: str) -> str:
+    return re.sub(r"\b\d+\b", "0", re.sub(r"\.(weight|bias)$", "", path))
+
+
+def misfit(
+    module: nn.Module, rule: Rule | None, name: str, entry: Entry, slots: int = 0
+) -> str | None:
     """Why `entry` cannot go on a module, or on its tensor `name`. `slots` counts a bank's axis."""
     if name:
         return _tensor_misfit(module, name, entry, slots)
@@ -48,7 +76,7 @@ def _factors_misfit(
     return f"expected {expected}, got {tuple(a)} and {tuple(b)}"
 
 
-def _tensor_misfit(module: Any, name: str, entry: Entry, slots: int) -> str | None:
+def _tensor_misfit(module: nn.Module, name: str, entry: Entry, slots: int) -> str | None:
     original = getattr(module, name, None)
     if not isinstance(original, Tensor):
         return "the model has no such layer or tensor"
@@ -64,15 +92,18 @@ def _tensor_misfit(module: Any, name: str, entry: Entry, slots: int) -> str | No
     return _factors_misfit(entry, shape[:-2], out, width, 1, slots)
 
 
-def problems(model: nn.Module, entries: Mapping[str, Entry], slots: int = 0) -> list[str]:
+def problems(
+    model: nn.Module, entries: Mapping[str, Entry], slots: int = 0, missing: Missing | None = None
+) -> list[str]:
     """Every way in which the entries do not fit the model."""
-    modules, found = dict(walk(model)), []
+    missing = missing or Missing(dict(walk(model)))
+    modules, found = missing.modules, []
     taken: dict[tuple[int, str], str] = {}
     for key, entry in untied(entries).items():
         path, name = owner(modules, key)
         module = modules.get(path)
         if module is None or (name and not isinstance(getattr(module, name, None), Tensor)):
-            found.append(f"{key!r}: the model has no such layer{suggest(key, modules)}")
+            found.append(missing.note(key))
         elif (first := taken.setdefault((id(module), name), key)) != key:
             found.append(f"{key!r} and {first!r} are one shared layer; keep one of them")
         elif problem := misfit(module, rule_of(module), name, entry, slots):
@@ -81,5 +112,7 @@ def problems(model: nn.Module, entries: Mapping[str, Entry], slots: int = 0) -> 
 
 
 def require_fit(model: nn.Module, entries: Mapping[str, Entry], slots: int = 0) -> None:
-    if found := problems(model, entries, slots):
-        raise MismatchError(listing(TITLE, found, WAY_OUT))
+    """Raise a `MismatchError` that lists the ways in which the entries do not fit the model."""
+    missing = Missing(dict(walk(model)))
+    if found := problems(model, entries, slots, missing):
+        raise MismatchError(listing(TITLE, found, f"{WAY_OUT} {missing.way_out()}".strip()))

@@ -24,6 +24,9 @@ class Origin:
     lookalikes: tuple[str, ...] = ()  # other modules whose path ends in an adapted one
     heads: tuple[str, ...] = ()  # the model's task heads
     compression_error: Mapping[str, float] = field(default_factory=dict)
+    base_class: tuple[str, str] | None = None  # the module that defines it, and its name
+    family: str | None = None  # the model's type, as its library names it
+    custom: tuple[str, ...] = ()  # the adapted layers of a kind that lx.register added
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Origin)
@@ -41,4 +44,7 @@ def joined(origins: list[Origin]) -> Origin:
         full=tuple(sorted({path for o in origins for path in o.full})),
         heads=next((o.heads for o in origins if o.heads), ()),
         lookalikes=tuple(sorted({path for o in origins for path in o.lookalikes})),
+        base_class=next((o.base_class for o in origins if o.base_class), None),
+        family=next((o.family for o in origins if o.family), None),
+        custom=tuple(sorted({path for o in origins for path in o.custom})),
     )

@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from typing import Any
 
 from .. import __version__
 
@@ -47,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (inspect, check, merge):
         command.add_argument("--revision", help="the adapter's revision on the hub")
         command.add_argument("--subfolder", help="the folder inside ADAPTER")
+        command.add_argument("--filename", help="the weights file inside ADAPTER")
         command.add_argument("--alpha", type=float, help="for a file that does not record it")
         command.add_argument(
             "--ignore",
@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     """JSON has no infinity."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
@@ -69,18 +69,22 @@ def _finite(value: Any) -> Any:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run `lora-fx` with these arguments, or the process's own, and return its exit status."""
     options = _parser().parse_args(argv)
     try:
-        from .._errors import LoraError, LoraWarning
+        from .._errors import LoraError, LoraWarning, printable
+        from .._hooks import load_integrations
         from . import _inspect, _models
 
+        load_integrations()
         commands = {"inspect": _inspect.inspect, "check": _models.check, "merge": _models.merge}
         try:
             with redirect_stdout(sys.stderr), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", LoraWarning)
                 data, text = commands[options.command](options)
         except (LoraError, OSError) as error:
-            print(f"lora-fx: {error}", file=sys.stderr)
+            for line in f"lora-fx: {error}".split("\n"):
+                print(printable(line), file=sys.stderr)
             return 2
         for warning in caught:
             if warning.category is LoraWarning:

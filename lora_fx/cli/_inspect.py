@@ -1,68 +1,105 @@
 """`lora-fx inspect`: what an adapter's files hold. It needs no model."""
 
 from argparse import Namespace
-from typing import Any
+from collections.abc import Sequence
+from typing import TypedDict
 
 from torch import Tensor
 
-from .._errors import FileError, listing
-from .._files.dialects import in_peft_spelling
-from .._files.keys import bare
+from .._errors import FileError, listing, printable
+from .._files.finding import open_source
 from .._files.load import read_contents
-from .._files.source import open_source
+from .._files.reading import Json
+from .._files.source import in_peft_spelling, own_entries
+
+_Layer = TypedDict(
+    "_Layer",
+    {
+        "path": str,
+        "rank": int,
+        "in": int,
+        "out": int,
+        "scale": float,
+        "update_norm": float,
+        "parameters": int,
+        "extras": list[str],
+    },
+)
 
 
-def inspect(options: Namespace) -> tuple[dict[str, Any], str]:
-    source = in_peft_spelling(
-        open_source(options.adapter, options.revision, options.subfolder), None, None
-    )
-    config, contents = read_contents(source, options.alpha, options.ignore)
-    if contents.problems or not (contents.layers or contents.tokens or source.own):
-        raise FileError(
-            listing(f"cannot read {source.label}", contents.problems or ["it holds no adapter"])
-        )
-    # Without the model, a bare parameter's name is known only if its module has just one.
-    names = {path: _pattern_name(path, config["target_parameters"]) for path in contents.layers}
+def inspect(options: Namespace) -> tuple[Json, str]:
+    """The result as data, and as a table."""
+    where = {name: getattr(options, name) for name in ("revision", "subfolder", "filename")}
+    source = in_peft_spelling(open_source(options.adapter, **where), None, None)
+    own = own_entries(source)
+    config, contents = read_contents(source, own, options.alpha, options.ignore)
+    problems = contents.problems
+    names = {
+        stored: _parameter_name(stored, contents.path(stored), config.target_parameters)
+        or contents.path(stored)
+        for stored in contents.layers
+    }
     settings = config.ranks_and_scales(list(names.values()))
-    layers = []
-    for path, roles in sorted(contents.layers.items()):
-        a, b = roles["a"].flatten(1).double(), roles["b"].flatten(1).double()
-        rank, scale = settings[names[path]]
+    layers: list[_Layer] = []
+    for stored, roles in sorted(contents.layers.items()):
+        a, b, name = roles["a"].flatten(1).double(), roles["b"].flatten(1).double(), names[stored]
+        rank, scale = settings[name]
         if source.config is None:
-            rank, scale = len(a), config["lora_alpha"] / len(a)
-        scale = source.scales.get(path, scale)
-        if len(a) % rank or len(a) % b.shape[1] or len(b) % (len(a) // b.shape[1]):
-            raise FileError(f"{path!r}: the config says rank {rank}, but A has {len(a)} rows")
+            rank, scale = len(a), config.lora_alpha / len(a)
+        scale = source.scales.get(stored, scale)
+        # Only a stack of experts has more rows than its rank.
+        stacked = name != contents.path(stored) or "experts" in (own or {}).get(name, ())
+        experts, groups = max(len(a) // rank, 1) if stacked else 1, len(a) // b.shape[1]
+        if (
+            not experts * rank == len(a) == groups * b.shape[1]
+            or len(b) % groups
+            or (experts > 1 and groups > 1)
+        ):
+            shapes = f"A is {tuple(roles['a'].shape)} and B is {tuple(roles['b'].shape)}"
+            problems.append(f"{name!r}: the config says rank {rank}, but {shapes}")
+            continue
         layers.append(
             {
-                "path": names[path],
+                "path": name,
                 "rank": rank,
                 "in": a.shape[1],
                 "out": len(b),
                 "scale": scale,
-                "update_norm": abs(scale) * _product_norm(a, b, len(a) // rank),
+                "update_norm": abs(scale) * _product_norm(a, b, experts),
                 "parameters": sum(t.numel() for t in roles.values()),
                 "extras": sorted(set(roles) - {"a", "b"}),
             }
         )
-    data = {
-        "base_model": config["base_model_name_or_path"],
-        "parameters": sum(t.numel() for t in source.tensors.values()),
-        "bytes": sum(t.nbytes for t in source.tensors.values()),
+    if problems or not (layers or contents.tokens or own):
+        raise FileError(listing(f"cannot read {source.label}", problems or ["it holds no adapter"]))
+    whole = {key: list(t.shape) for key, t in (contents.plain | contents.tokens).items()}
+    count = sum(t.numel() for t in source.tensors.values())
+    size, base = sum(t.nbytes for t in source.tensors.values()), config.base_model_name_or_path
+    data: Json = {
+        "base_model": base,
+        "parameters": count,
+        "bytes": size,
         "layers": layers,
-        "whole_tensors": {k: list(t.shape) for k, t in (contents.plain | contents.tokens).items()},
+        "whole_tensors": whole,
         "problems": config.problems,
     }
-    return data, _table(data)
+    totals = f"{len(layers)} layers, {count:,} parameters, {size / 2**20:.2f} MiB"
+    lines = [
+        *_table(layers),
+        *(f"{key}  whole tensor {tuple(shape)}" for key, shape in whole.items()),
+        f"{totals}, for {base or 'an unnamed base'}",
+        *(f"will not load: {problem}" for problem in config.problems),
+    ]
+    return data, "\n".join(map(printable, lines))
 
 
-def _pattern_name(stored: str, parameters: list[str]) -> str:
-    path = bare(stored)
+def _parameter_name(stored: str, path: str, parameters: Sequence[str]) -> str | None:
+    """The bare parameter that factors are for. Without the model, its place is a good guess."""
     own = [name for name in parameters if "." in name and path.endswith(name.rpartition(".")[0])]
-    own = own or [name for name in parameters if "." not in name and path.endswith(".experts")]
+    own = own or [name for name in parameters if "." not in name and path.endswith("experts")]
     if not own:
-        return path
-    # transformers registers gate_up_proj before down_proj, and PEFT nests the first deepest.
+        return None
+    # Models register gate_up_proj before down_proj, and PEFT nests the first deepest.
     ordered = sorted((name.rpartition(".")[2] for name in own), key=lambda name: "down" not in name)
     return f"{path}.{ordered[min(stored.count('.base_layer'), len(ordered) - 1)]}"
 
@@ -75,17 +112,12 @@ def _product_norm(a: Tensor, b: Tensor, experts: int) -> float:
     return float(((b.mT @ b) * (a @ a.mT)).sum().clamp(min=0).sqrt())
 
 
-def _table(data: dict[str, Any]) -> str:
-    width = max([len(layer["path"]) for layer in data["layers"]] + [5])
+def _table(layers: list[_Layer]) -> list[str]:
+    paths = [printable(layer["path"]) for layer in layers]
+    width = min(max(map(len, ["layer", *paths])), 120)  # or one long name would widen every row
     lines = [f"{'layer':<{width}}  {'rank':>4}  {'in':>6}  {'out':>6}  {'scale':>7}  update norm"]
     row = "{rank:>4}  {in:>6}  {out:>6}  {scale:>7.4g}  {update_norm:>11.4g}"
-    for layer in data["layers"]:
-        lines.append(
-            f"{layer['path']:<{width}}  {row.format(**layer)}  {' '.join(layer['extras'])}".rstrip()
-        )
-    lines += [f"{key}  whole tensor {tuple(shape)}" for key, shape in data["whole_tensors"].items()]
-    size = f"{data['parameters']:,} parameters, {data['bytes'] / 2**20:.2f} MiB"
-    lines.append(
-        f"{len(data['layers'])} layers, {size}, for {data['base_model'] or 'an unnamed base'}"
-    )
-    return "\n".join([*lines, *(f"will not load: {problem}" for problem in data["problems"])])
+    return lines + [
+        f"{path:<{width}}  {row.format(**layer)}  {' '.join(layer['extras'])}".rstrip()
+        for path, layer in zip(paths, layers, strict=True)
+    ]

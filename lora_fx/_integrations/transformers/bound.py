@@ -1,5 +1,6 @@
 """What transformers' `Trainer` asks of a bound model: to save and restore only the adapter."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,15 +13,20 @@ from torch import Tensor
 
 from ..._distributed.gather import gather
 from ..._errors import FileError, MismatchError, listing
+from ..._files.atomic import WEIGHTS, replace_file, writing_to
 from ..._files.encode import Encoded
 from ..._files.save import write
 from ..._model.tree import SLOTS
 from ..._torch.modules import WRAPPED
 from ..._value.adapter import as_adapter
+from .cards import mark_as_adapter
+from .checkpoints import INDEX, PICKLED
 
 # Trainer resumes a model that is not a PeftModel only from a file of this name.
 _RESUME = "model.safetensors"
 _MARK = {"format": "pt", "lora_fx": "resume"}
+# from_pretrained would take the file above in place of any of these, and so find no weights.
+_OTHER_WEIGHTS = (INDEX, *PICKLED)
 
 
 class Pretrained:
@@ -37,7 +43,7 @@ class Pretrained:
         **_: Any,
     ) -> None:
         """Write the adapter in PEFT's format, and again under its own names for `Trainer`."""
-        folder = Path(save_directory)
+        folder = Path(os.path.expanduser(save_directory))
         _require_no_model_in(folder)
         own = _slots_of(self.state_dict() if state_dict is None else state_dict)
         if not is_main_process:
@@ -47,9 +53,17 @@ class Pretrained:
         )
         with torch.no_grad():
             write(Encoded(gather(adapter), adapter.origin), folder)
-        scratch = folder / f".{_RESUME}.partial"
-        save_file({k: t.detach().cpu().clone() for k, t in own.items()}, scratch, _MARK)
-        scratch.replace(folder / _RESUME)
+        tensors = {key: tensor.detach().cpu().clone() for key, tensor in own.items()}
+        try:
+            with writing_to(folder):
+                write_tensors = functools.partial(save_file, tensors, metadata=_MARK)
+                replace_file(folder / _RESUME, write_tensors, like=folder / WEIGHTS)
+        except (OSError, SafetensorError) as error:
+            raise FileError(f"saved the adapter, but not {folder / _RESUME}: {error}") from error
+
+    def create_or_update_model_card(self, output_dir: str | os.PathLike[str]) -> None:
+        """`Trainer` calls this after it has written its own card over one for an adapter."""
+        mark_as_adapter(Path(output_dir))
 
     def load_state_dict(
         self: Any, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -72,11 +86,18 @@ def _slots_of(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _require_no_model_in(folder: Path) -> None:
-    if (folder / _RESUME).exists():
-        try:
-            with safe_open(folder / _RESUME, "pt") as file:
-                ours = file.metadata() == _MARK
-        except SafetensorError:
-            ours = False
-        if not ours:
-            raise FileError(f"{folder} holds a model's weights: choose another, or use lx.save")
+    found = [name for name in _OTHER_WEIGHTS if (folder / name).exists()]
+    if (folder / _RESUME).exists() and not _is_resume_file(folder / _RESUME):
+        found.append(_RESUME)
+    if found:
+        raise FileError(
+            f"{folder} holds a model's weights ({found[0]}): choose another, or use lx.save"
+        )
+
+
+def _is_resume_file(path: Path) -> bool:
+    try:
+        with safe_open(path, "pt") as file:
+            return bool(file.metadata() == _MARK)
+    except (OSError, SafetensorError):
+        return False

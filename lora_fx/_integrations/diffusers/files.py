@@ -1,17 +1,17 @@
-"""Other tools' files, respelled as PEFT's: torchtune, diffusers and kohya."""
+"""diffusers' and kohya's single-file adapters, respelled as PEFT's."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._errors import FileError, listing
-from .._value.validate import is_number
-from .reading import parse_object
-from .source import Source
+from ..._errors import FileError, listing
+from ..._files.finding import WEIGHTS_NAMES
+from ..._files.reading import parse_object
+from ..._files.source import DIALECT, Source, respell
+from ..._model.tree import Modules
+from ..._value.validate import is_number
 
 _KOHYA = {"unet": "unet", "te": "text_encoder", "te1": "text_encoder", "te2": "text_encoder_2"}
 _COMPONENT = re.compile(r"(unet|transformer|text_encoder(?:_\d)?)\.(.*)")
@@ -21,76 +21,18 @@ _SPELLINGS = (
     (r"\.(lora\.|lora_linear_layer\.|lora_)down\.weight$", ".lora_A.weight"),
     (r"\.(lora\.|lora_linear_layer\.|lora_)up\.weight$", ".lora_B.weight"),
 )
-_TORCHTUNE = (
-    (r"\.lora_a\.weight$", ".lora_A.weight"),
-    (r"\.lora_b\.weight$", ".lora_B.weight"),
-    (r"\.magnitude$", ".lora_magnitude_vector"),
-)
-_TORCHTUNE_TO_HF = (
-    (r"^layers\.", "model.layers."),
-    (r"^output\.", "lm_head."),
-    (r"\.attn\.output_proj\.", ".self_attn.o_proj."),
-    (r"\.attn\.", ".self_attn."),
-    (r"\.w1\.", ".gate_proj."),
-    (r"\.w3\.", ".up_proj."),
-    (r"\.w2\.", ".down_proj."),
-)
-# Whether torchtune orders a head's q and k rows differently from transformers.
-_INTERLEAVED = {"llama": True, "mistral": True, "gemma": True, "gemma2": True, "qwen2": False}
 
 
-def _respell(key: str, steps: tuple[tuple[str, str], ...]) -> str:
-    for old, new in steps:
-        key = re.sub(old, new, key)
-    return key
+@WEIGHTS_NAMES.register
+def _weights_names() -> tuple[str, ...]:
+    return "pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin"
 
 
-def in_peft_spelling(
-    source: Source, modules: dict[str, Any] | None, component: str | None
-) -> Source:
-    """Without `modules`, names stay as stored and every component is kept."""
-    keys = list(source.tensors)
-    if any(key.endswith(".lora_a.weight") for key in keys):
-        return _torchtune(source, modules)
-    if source.config is not None:
-        magnitudes = [key for key in keys if key.endswith("_proj.lora_magnitude_vector")]
-        if modules and magnitudes and "use_dora" not in source.config:
-            # torchtune's export reorders the rows of B but not the magnitudes that go with them.
-            fixed = {key: _reordered(key, source.tensors[key], modules[""]) for key in magnitudes}
-            return replace(source, tensors=source.tensors | fixed)
-        return source
-    if any("base_model.model." in key for key in keys):
-        return source
-    return _single_file(source, modules, component)
-
-
-def _torchtune(source: Source, modules: dict[str, Any] | None) -> Source:
-    tensors = {_respell(key, _TORCHTUNE): tensor for key, tensor in source.tensors.items()}
-    config = None if source.config is None else {**source.config, "target_modules": None}
-    if modules and hasattr(modules[""], "config"):
-        renamed = {_respell(key, _TORCHTUNE_TO_HF): tensor for key, tensor in tensors.items()}
-        tensors = {key: _reordered(key, tensor, modules[""]) for key, tensor in renamed.items()}
-    return replace(source, tensors=tensors, config=config)
-
-
-def _reordered(key: str, tensor: Tensor, model: Any) -> Tensor:
-    """Within a head, torchtune's row 2j + p is transformers' row p * head_dim / 2 + j."""
-    if not re.search(r"\.[qk]_proj\.lora_(B\.weight|magnitude_vector)$", key):
-        return tensor
-    config = getattr(model, "config", None)
-    family = getattr(config, "model_type", None)
-    if config is None or family not in _INTERLEAVED:
-        raise FileError(
-            f"torchtune's order of q and k rows is known for {list(_INTERLEAVED)}, not for "
-            f"{family!r}: export the adapter from torchtune in PEFT's format"
-        )
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if not _INTERLEAVED[family] or not tensor.ndim or tensor.shape[0] % size:
-        return tensor
-    return torch.unflatten(tensor, 0, (-1, size // 2, 2)).transpose(1, 2).flatten(0, 2)
-
-
-def _single_file(source: Source, modules: dict[str, Any] | None, component: str | None) -> Source:
+@DIALECT.register
+def _single_file(source: Source, modules: Modules | None, component: str | None) -> Source | None:
+    others = any("base_model.model." in key or ".lora_a." in key for key in source.tensors)
+    if source.config is not None or others or not source.tensors:
+        return None
     parts: dict[str, dict[str, Tensor]] = {}
     lookup = dict(_kohya_names(modules or {}))
     for key, tensor in source.tensors.items():
@@ -103,7 +45,7 @@ def _single_file(source: Source, modules: dict[str, Any] | None, component: str 
             part, key = prefixed[1], prefixed[2]
         else:
             part = ""
-        parts.setdefault(part, {})[_respell(key, _SPELLINGS)] = tensor
+        parts.setdefault(part, {})[respell(key, _SPELLINGS)] = tensor
     if modules is None and component is None and len(parts) > 1:
         parts = {"all": {f"{part}.{k}": t for part, own in parts.items() for k, t in own.items()}}
     if component is None and len(parts) == 1:
@@ -148,7 +90,7 @@ def _refuse_other_factorisations(label: str, tensors: dict[str, Tensor]) -> None
         raise FileError(listing(f"cannot reproduce {label} exactly", found, way_out))
 
 
-def _kohya_names(modules: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _kohya_names(modules: Modules) -> Iterator[tuple[str, str]]:
     """kohya writes dots as underscores, which only the model's own names can undo."""
     blocks = dict(_original_unet_blocks(modules))
     inner = {
@@ -167,12 +109,12 @@ def _kohya_names(modules: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield name.rstrip(".").replace(".", "_"), path
 
 
-def _original_unet_blocks(modules: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _original_unet_blocks(modules: Modules) -> Iterator[tuple[str, str]]:
     """A diffusers UNet's blocks under the original numbering, which SDXL's files use."""
     for i, block in enumerate(("resnets.0", "attentions.0", "resnets.1")):
         yield f"mid_block.{block}", f"middle_block.{i}"
     for side, original, index in (("down", "input", 1), ("up", "output", 0)):
-        for i, block in enumerate(modules.get(f"{side}_blocks", ())):
+        for i, block in enumerate(getattr(modules.get(""), f"{side}_blocks", ())):
             here = f"{side}_blocks.{i}"
             for j in range(len(getattr(block, "resnets", ()))):
                 yield f"{here}.resnets.{j}", f"{original}_blocks.{index}.0"

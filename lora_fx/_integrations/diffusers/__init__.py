@@ -1,0 +1,1 @@
+"""What lora_fx knows of diffusers."""

@@ -1,0 +1,92 @@
+"""PEFT's live objects as a source, and what PEFT refuses to run. Its format is in `_files/`."""
+
+from enum import Enum
+from typing import TYPE_CHECKING, cast
+
+from torch import nn
+
+from .._errors import FileError
+from .._files.config import type_problem
+from .._files.encode import Encoded
+from .._files.save import READER_PROBLEMS
+from .._files.source import LIVE_ADAPTER, Source
+from .._model.owned import owned_copy
+from .._model.tree import is_a, walk
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from peft.tuners.lora import LoraLayer
+
+# PEFT keeps these two sets inside the function that raises, so a test compares them with it.
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+_BANNED_IN_MAMBAS = ("out_proj", "conv1d")
+# PEFT's wrappers, and the child that each keeps the original layer in.
+_WRAPPERS = {"BaseTunerLayer": "base_layer", "AuxiliaryTrainingWrapper": "original_module"}
+
+
+@READER_PROBLEMS.register
+def _banned(encoded: Encoded) -> list[str]:
+    family = encoded.origin.family
+    return [
+        f"{key!r}: PEFT bans this layer in a {family} model; lx.init(exclude=) leaves it out"
+        for key in encoded.factors
+        if family in _MAMBAS and key.rpartition(".")[2] in _BANNED_IN_MAMBAS
+    ]
+
+
+@LIVE_ADAPTER.register
+def _from_peft(
+    source: nn.Module, model: nn.Module | None, name: str | None
+) -> tuple[Source, nn.Module] | None:
+    if not is_a(source, "peft", "PeftModel"):
+        return None
+    import peft
+
+    wrapped = cast("PeftModel", source)
+    names = [name] if name else wrapped.active_adapters
+    if len(names) != 1 or names[0] not in wrapped.peft_config:
+        raise FileError(
+            f"pass subfolder= one of the PeftModel's adapters: {[*wrapped.peft_config]}"
+        )
+    (name,), base = names, wrapped.get_base_model()
+    config = {k: _plain(v) for k, v in wrapped.peft_config[name].to_dict().items()}
+    if problem := type_problem(config):
+        raise FileError(f"the PeftModel {problem}")
+    config["peft_version"] = peft.__version__
+    layers = {
+        p: cast("LoraLayer", m) for p, m in walk(base) if name in getattr(m, "lora_dropout", ())
+    }
+    if model is None or any(is_a(module, "peft", "BaseTunerLayer") for module in model.modules()):
+        if any(layer.merged for layer in layers.values()):
+            raise FileError("the PeftModel is merged: call its unmerge_adapter() first")
+        model, config["init_lora_weights"] = _unloaded(base), True  # PiSSA has changed this base
+    is_text = getattr(base, "main_input_name", None) == "input_ids"
+    tensors = peft.get_peft_model_state_dict(
+        wrapped, adapter_name=name, save_embedding_layers=is_text
+    )
+    scales = {path: layer.scaling[name] for path, layer in layers.items()}  # set_scale edits these
+    copies = {key: tensor.detach().clone() for key, tensor in tensors.items()}
+    return Source("the PeftModel", copies, config, scales=scales), model
+
+
+def _plain(value: object) -> object:
+    """A config's value as it would come back from JSON."""
+    if isinstance(value, (set, tuple)):
+        return sorted(value)
+    return value.value if isinstance(value, Enum) else value
+
+
+def _unloaded(base: nn.Module) -> nn.Module:
+    """A copy of the model without PEFT's layers."""
+    model: nn.Module = owned_copy(base, lambda _: False)
+    pending = [model]
+    while pending:
+        children = pending.pop()._modules
+        for name, child in children.items():
+            while child is not None and (
+                inner := [key for cls, key in _WRAPPERS.items() if is_a(child, "peft", cls)]
+            ):
+                child = getattr(child, inner[0])
+            children[name] = child
+            pending += [] if child is None else [child]
+    return model
