@@ -4,17 +4,16 @@ The stock module hands its weights to one fused function, which leaves no place 
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 
 def attend(
-    module: Any,
+    module: nn.MultiheadAttention,
     project: Callable[[Tensor, slice], Tensor],
-    bias_kv: tuple[Any, Any],
+    bias_kv: tuple[Tensor | None, Tensor | None],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -40,7 +39,7 @@ def attend(
             for i, x in enumerate((query, key, value))
         ]
     batch, sources = k.shape[:2]
-    if bias_kv[0] is not None:
+    if bias_kv[0] is not None and bias_kv[1] is not None:
         k = torch.cat([k, bias_kv[0].expand(batch, 1, width).to(k.dtype)], dim=1)
         v = torch.cat([v, bias_kv[1].expand(batch, 1, width).to(v.dtype)], dim=1)
     if module.add_zero_attn:

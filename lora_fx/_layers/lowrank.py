@@ -1,57 +1,56 @@
-"""The LoRA formula: beside a layer's output, and folded into its weight.
-
-Every function takes one adapter's factors, or factors with a leading row axis that `x` shares.
-"""
+"""The LoRA formula with its variants: beside a layer's output, and folded into its weight."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 
-from .._value.entries import Factors, groups
-from .products import add_update, cast, per_row, project
-from .rules import Rule
+from .._hooks import Hook
+from .._value.entries import Factors, map_tensors
+from .choice import Choice
+from .matmul import cast, per_span, project, select
+from .products import one_matrix, product, ungrouped
+from .rules import Embedding, Rule, look_up
+
+# Whether a module stores its stacks of experts as (expert, in, out).
+HAS_TRANSPOSED_EXPERTS: Hook[[nn.Module], bool] = Hook()
 
 
 class Base(NamedTuple):
     """The frozen layer that an update sits beside."""
 
     rule: Rule
-    module: Any
+    module: nn.Module
     run: Callable[[Tensor], Tensor]
     matrix: Callable[[], Tensor]  # (out, in); only DoRA asks for it
     bias: Callable[[], Tensor | None]
 
 
-def adapted(base: Base, f: Factors, x: Tensor, y: Tensor) -> Tensor:
+def adapted(base: Base, f: Factors, x: Tensor, y: Tensor, choice: Choice | None = None) -> Tensor:
     """The layer's output with the update, given its input `x` and its base output `y`."""
-    if f.compute_dtype is None:
-        return _adapted(base, f, x, y, y.dtype)
-    with torch.autocast(y.device.type, enabled=False):
-        return _adapted(base, f, x, y, f.compute_dtype)
-
-
-def _adapted(base: Base, f: Factors, x: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
-    rule, exact = base.rule, f.compute_dtype is not None
-    scale = f.scale.detach()
-    dropped = _dropout(x, f.dropout) if has_dropout(base.module, f) else x
-    h = rule.down(base.module, dropped, cast(f.a, dtype), exact)  # (..., rank)
-    b = cast(ungrouped(f), dtype)
-    if f.bias is None and f.magnitude is None and rule.feature_axis == -1 and not exact:
-        return add_update(y, h, b, scale)
-    update = project(cast(h * per_row(scale, h), dtype), b, exact)  # (..., out)
-    if f.bias is not None:
-        update = update + per_row((f.bias * scale.unsqueeze(-1)).to(dtype), update, 1)
+    rule, choice = base.rule, choice or Choice()
+    dropped = _dropout(x, choice.dropout(f)) if has_dropout(base.module, f) else x
+    down = None if rule.is_matrix_product else partial(rule.down, base.module)
+    if type(rule) is Embedding and choice.slots_differ:
+        update = _embedding_update(base.module, f, x, choice, f.compute_dtype or y.dtype)
+    elif f.bias is None and f.magnitude is None and rule.feature_axis == -1:
+        return product(dropped, f, choice, y, down=down)
+    else:
+        update = product(dropped, f, choice, down=down, dtype=y.dtype)  # (..., out)
+    if (bias := choice.bias(f)) is not None:
+        update = update + per_span(bias.to(update.dtype), update, 1)
     if f.magnitude is not None:
-        update = _dora(base, f, update, y if dropped is x else base.run(dropped))
+        update = _dora(base, f, choice, update, y if dropped is x else base.run(dropped))
     if rule.feature_axis != -1:
         update = update.movedim(-1, rule.feature_axis)
-    return (y + update).to(y.dtype)
+    return select(choice.any_on, (y + update).to(y.dtype), y)
 
 
-def has_dropout(module: Any, f: Factors) -> bool:
+def has_dropout(module: nn.Module, f: Factors) -> bool:
     return (isinstance(f.dropout, Tensor) or f.dropout > 0) and module.training
 
 
@@ -59,29 +58,42 @@ def _dropout(x: Tensor, rate: float | Tensor) -> Tensor:
     if not x.is_floating_point():
         return x
     if isinstance(rate, Tensor):
-        kept = torch.rand_like(x, dtype=torch.float32) >= per_row(rate.detach(), x)
-        return torch.where(kept, x * per_row(1 / (1 - rate.detach()), x).to(x.dtype), 0)
+        kept = torch.rand_like(x, dtype=torch.float32) >= per_span(rate, x)
+        return torch.where(kept, x * per_span(1 / (1 - rate), x).to(x.dtype), 0)
     return F.dropout(x, rate)
 
 
-def ungrouped(f: Factors) -> Tensor:
-    """`b` as (out, rank). A grouped convolution's is block-diagonal."""
-    count = groups(f)
-    if count == 1:
-        return f.b
-    blocks = f.b.unflatten(-2, (count, -1)).unsqueeze(-2)  # (group, out, 1, rank)
-    diagonal = torch.eye(count, dtype=torch.bool, device=f.b.device)[:, None, :, None]
-    return torch.where(diagonal, blocks, 0).flatten(-2).flatten(-3, -2)
+def _embedding_update(
+    module: nn.Module, f: Factors, x: Tensor, choice: Choice, dtype: torch.dtype
+) -> Tensor:
+    """An embedding's `a` is as long as the vocabulary, so it is read in place and never copied."""
+    ids, on, scale = choice.ids, choice.on, choice.scale(f)
+    assert ids is not None
+    count = ids.shape[-1] if choice.mixed else 1
+    if choice.mixed:  # each member runs as a span of its own
+        x, scale = x.repeat_interleave(count, 0), scale.flatten()
+        choice = Choice(ids.flatten(), None if on is None else on.flatten())
+    h = look_up(module, f.a.mT, choice.ids, x, x)
+    h = cast(h * per_span(scale, h), dtype)
+    with torch.autocast(x.device.type, enabled=False):
+        update = one_matrix(h, f.b, choice, exact=f.compute_dtype is not None, whole=False)
+    return update if count == 1 else update.unflatten(0, (-1, count)).sum(1)
 
 
-def _dora(base: Base, f: Factors, update: Tensor, y: Tensor) -> Tensor:
+def _dora(base: Base, f: Factors, choice: Choice, update: Tensor, y: Tensor) -> Tensor:
     """DoRA gives `gain * (W + update) @ x + bias`; this is that, less the base output."""
-    gain = dora_gain(base.matrix(), f)
-    product, bias = y.movedim(base.rule.feature_axis, -1), base.bias()
+    ids = choice.ids
+    if ids is None or statically_known_true(ids.numel() <= f.a.shape[0]):
+        gain = dora_gain(base.matrix(), map_tensors(choice.pick, f))
+    else:  # there are fewer slots than spans
+        gain = choice.pick(dora_gain(base.matrix(), f))
+    if torch.is_grad_enabled():  # keeps an inf that is off, or a NaN in slot 0, out of gradients
+        y = select(choice.on, y, 0)
+    before, bias = y.movedim(base.rule.feature_axis, -1), base.bias()
     if bias is not None:
-        product = product - per_row(bias.to(y.dtype), product, 1)
-    excess = per_row(gain - 1, update, 1).to(update.dtype)
-    return update + excess * (product + update)
+        before = before - per_span(bias.to(y.dtype), before, 1)
+    excess = per_span(gain - 1, update, 1).to(update.dtype)
+    return update + excess * (before + update)
 
 
 def dora_gain(matrix: Tensor, f: Factors) -> Tensor:
@@ -101,15 +113,16 @@ def row_norms(matrix: Tensor, f: Factors) -> Tensor:
     dtype = torch.promote_types(f.a.dtype, torch.float32)
     with torch.autocast(matrix.device.type, enabled=False):
         w, a = matrix.detach().to(dtype), f.a.detach().to(dtype)
-        b = f.b.detach().to(dtype) * per_row(f.scale.detach(), f.b)
-        squares = (w * w).sum(-1) + (b * (2 * (w @ a.mT) + b @ (a @ a.mT))).sum(-1)
+        b = f.b.detach().to(dtype) * per_span(f.scale.detach(), f.b)
+        across = (a @ w.mT).mT  # as `w @ a.mT`, a bank's slots would each get a copy of `w`
+        squares = (w * w).sum(-1) + (b * (2 * across + b @ (a @ a.mT))).sum(-1)
     return torch.where(squares <= 0, 1, squares).sqrt()
 
 
 def delta(f: Factors) -> Tensor:
     """`scale * b @ a`, in fp32 or wider."""
     dtype = torch.promote_types(f.a.dtype, torch.float32)
-    b = ungrouped(f).to(dtype) * per_row(f.scale.detach(), f.b)
+    b = ungrouped(f.a, f.b).to(dtype) * per_span(f.scale.detach(), f.b)
     with torch.autocast(b.device.type, enabled=False):
         return project(b, f.a.to(dtype).mT, exact=f.compute_dtype is not None)
 
@@ -120,12 +133,12 @@ def merged_matrix(matrix: Tensor, f: Factors) -> Tensor:
     return total if f.magnitude is None else total * dora_gain(matrix, f).unsqueeze(-1)
 
 
-def stored_transposed(module: Any, parameter: Tensor) -> bool:
-    """Whether a stack of experts is (expert, in, out), as gpt-oss marks its own."""
-    return parameter.ndim == 3 and bool(getattr(module, "is_transposed", False))
+def stored_transposed(module: nn.Module, parameter: Tensor) -> bool:
+    """Whether `parameter` is a stack of experts that is stored as (expert, in, out)."""
+    return parameter.ndim == 3 and bool(HAS_TRANSPOSED_EXPERTS.first(module))
 
 
-def merged_parameter(module: Any, parameter: Tensor, f: Factors) -> Tensor:
+def merged_parameter(module: nn.Module, parameter: Tensor, f: Factors) -> Tensor:
     """A 2-D parameter, or a stack of experts, with the update folded in."""
     return parameter + (delta(f).mT if stored_transposed(module, parameter) else delta(f))
 

@@ -1,6 +1,7 @@
-"""The one matrix product that every low-rank update is made of."""
+"""`product`: the low-rank product of ungathered factors, with every fast form behind it."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,95 +9,181 @@ from torch.compiler import is_compiling
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import linear
 
+from .._torch.tensors import in_function_transform
+from .._value.entries import Factors
+from . import forms
+from .choice import Choice
+from .matmul import Context, as_tokens, cast, is_one_token, per_span, project, select
 
-def project(x: Tensor, weight: Tensor, exact: bool = False) -> Tensor:
-    """`x @ weight.mT`. A (rows, out, in) weight gives each row of `x` its own matrix.
+per_row = per_span
 
-    Compiled, one token's product is a multiply and a sum: Inductor fuses that with its neighbours
-    and with a bank's lookup, where a matmul is a call of its own.
-    With `exact`, backward too keeps the operands' dtype under autocast.
+# Merge first once the tokens exceed this many times in * out / (in + out), where the two orders
+# need the same arithmetic. The margin pays for writing the merged weight.
+MERGE_MARGIN = 2
+# Up to this rank the merge is a multiply and a sum, which Inductor does in one pass over the
+# weight. `addmm` copies the weight first, but has the better loop for a long sum.
+FUSED_RANK = 16
+
+Down = Callable[[Tensor, Tensor, bool], Tensor]  # a `Rule.down` that has been given its module
+
+
+class Linear(NamedTuple):
+    """A plain layer that has not run yet, so that `product` may choose the order of the two."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
+def product(
+    x: Tensor,
+    f: Factors,
+    choice: Choice | None = None,
+    onto: Tensor | Linear | None = None,
+    *,
+    down: Down | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`onto + scale * x @ a.T @ b.T`, where each span of `x` takes the slot that it chose.
+
+    Args:
+        x: (..., in). If anything differs by span, the first axis is that of the spans.
+        f: One adapter's factors, or a bank's with their slot axis. Only `a`, `b`, `scale` and
+            `compute_dtype` are read, and a bank's `scale` may be one value for all slots.
+        choice: The slots, switches and strengths. Layers that share one also share its sorting.
+        onto: The base's output, which is kept as it is where a span is off. A `Linear` goes only
+            with one adapter, no `choice` and no `compute_dtype`.
+        down: Applies `a` to `x`, for a layer where that is not a plain matrix product.
+        dtype: What to compute in if `f` does not say: by default that of `onto`, or else of `x`.
+
+    Returns:
+        (..., out), in the dtype of `onto` if there is one.
     """
-    if is_compiling() and is_one_token(x, weight):
-        wide = torch.promote_types(x.dtype, torch.float32)
-        terms = _tokens(x, weight).unsqueeze(-2).to(wide) * weight.unsqueeze(-3).to(wide)
-        product = terms.sum(-1).to(x.dtype)
-    elif exact:
-        function: Any = _Exact if is_compiling() else _ExactWithJvp
-        product = function.apply(_tokens(x, weight), weight)
-    elif weight.ndim == 2:
-        return linear(x, weight)
+    if isinstance(onto, Linear):
+        return _with_linear(x, f, onto.weight, onto.bias)
+    if f.compute_dtype is None:
+        return _product(x, f, choice, onto, down, dtype or (x if onto is None else onto).dtype)
+    with torch.autocast(x.device.type, enabled=False):
+        return _product(x, f, choice, onto, down, f.compute_dtype)
+
+
+def _product(
+    x: Tensor,
+    f: Factors,
+    choice: Choice | None,
+    onto: Tensor | None,
+    down: Down | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    x, exact = cast(x, dtype) if down is None else x, f.compute_dtype is not None
+    if choice is None:
+        return _direct(x, f.a, f.b, f.scale.detach(), onto, down, dtype, exact)
+    if choice.slots_differ and down is None:
+        form = forms.choose_form(x, (f.a, f.b), choice)
+        if form != "lookup":
+            update = forms.routed(form, x, (f.a, f.b), choice.scale(f), choice, exact)
+            return update if onto is None else cast(onto + update, onto.dtype)
+    if choice.mixed:
+        a, b, scale = choice.entry(f._replace(bias=None))[:3]
     else:
-        product = torch.bmm(_tokens(x, weight), weight.mT)
-    return product.reshape(*x.shape[:-1], weight.shape[-2])
+        a, b, scale = choice.pick(f.a), choice.pick(f.b), choice.scale(f)
+    on = choice.any_on
+    y = _direct(_silenced(x, on), a, b, scale, onto, down, dtype, exact)
+    return select(on, y, 0 if onto is None else onto)
 
 
-def add_update(y: Tensor, h: Tensor, b: Tensor, scale: Tensor) -> Tensor:
+def one_matrix(x: Tensor, stack: Tensor, choice: Choice, exact: bool, whole: bool) -> Tensor:
+    """`x @ matrix.T` with each span's own matrix of a (slots, out, in) stack; zeros where off."""
+    form = forms.choose_form(x, (stack,), choice, whole) if choice.slots_differ else "lookup"
+    if form != "lookup":
+        return forms.routed(form, x, (stack,), x.new_ones(()), choice, exact)
+    y = project(_silenced(x, choice.on), cast(choice.pick(stack), x.dtype), exact)
+    return select(choice.on, y, 0)
+
+
+def _silenced(x: Tensor, on: Tensor | None) -> Tensor:
+    """Zeros where a span is off. Else an inf there would reach the adapter's gradients."""
+    return select(on, x, 0) if torch.is_grad_enabled() and x.is_floating_point() else x
+
+
+def _direct(
+    x: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: Tensor,
+    onto: Tensor | None,
+    down: Down | None,
+    dtype: torch.dtype,
+    exact: bool,
+) -> Tensor:
+    """The formula itself, for one pair of factors or one pair for each span."""
+    h = (down or project)(x, cast(a, dtype), exact)  # (..., rank)
+    b = cast(ungrouped(a, b), dtype)  # (out, rank)
+    if onto is not None and not exact:
+        return _add_update(onto, h, b, scale)
+    update = project(cast(h * per_span(scale, h), dtype), b, exact)  # (..., out)
+    return update if onto is None else cast(onto + update, onto.dtype)
+
+
+def ungrouped(a: Tensor, b: Tensor) -> Tensor:
+    """`b` as (out, rank). A grouped convolution's is block-diagonal."""
+    count = a.shape[-2] // b.shape[-1]
+    if count == 1:
+        return b
+    blocks = b.unflatten(-2, (count, -1)).unsqueeze(-2)  # (group, out, 1, rank)
+    diagonal = torch.eye(count, dtype=torch.bool, device=b.device)[:, None, :, None]
+    return torch.where(diagonal, blocks, 0).flatten(-2).flatten(-3, -2)
+
+
+def _add_update(y: Tensor, h: Tensor, b: Tensor, scale: Tensor) -> Tensor:
     """`y + scale * h @ b.mT`, in the fewest passes over the wide `y`."""
     if is_one_token(h, b):  # calls are what cost here, and scaling last keeps the sum's loop bare
-        return cast(torch.addcmul(y, project(h, b), per_row(scale, y)), y.dtype)
-    h = cast(h * per_row(scale, h), y.dtype)
+        return cast(torch.addcmul(y, project(h, b), per_span(scale, y)), y.dtype)
+    h = cast(h * per_span(scale, h), y.dtype)
     if is_compiling() or not y.is_contiguous():  # Inductor fuses the sum with what follows
         return cast(y + project(h, b), y.dtype)
     accumulate = torch.addmm if b.ndim == 2 else torch.baddbmm
-    return cast(accumulate(_tokens(y, b), _tokens(h, b), b.mT).view(y.shape), y.dtype)
+    return cast(accumulate(as_tokens(y, b), as_tokens(h, b), b.mT).view(y.shape), y.dtype)
 
 
-def is_one_token(x: Tensor, weight: Tensor) -> bool:
-    """Whether each matrix meets one token. This adds no guard: a dynamic size is never 1."""
-    if not is_compiling():
-        return x.numel() == x.shape[-1] * (1 if weight.ndim == 2 else len(weight))
-    return statically_known_true(x.shape[weight.ndim - 2 : -1].numel() == 1)
+def _with_linear(x: Tensor, f: Factors, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The usual case, tuned: one adapter's bare factors on a plain linear layer."""
+    scale, compiling = f.scale.detach(), is_compiling()
+    if compiling and _merging_pays(x, weight):
+        y: Tensor = _Merged.apply(x, weight, cast(f.a, x.dtype), cast(f.b * scale, x.dtype))
+        return y if bias is None else y + bias
+    y = linear(x, weight, bias)
+    dtype = y.dtype
+    if not compiling and is_one_token(x, f.a) and x.dtype is f.a.dtype is f.b.dtype is dtype:
+        update = f.b.mv(f.a.mv(x.reshape(-1)))  # the fewest calls
+        return cast(torch.addcmul(y, update, scale), dtype)  # CUDA's autocast widens addcmul
+    return _add_update(y, project(cast(x, dtype), cast(f.a, dtype)), cast(f.b, dtype), scale)
 
 
-def _tokens(x: Tensor, weight: Tensor) -> Tensor:
-    return x.reshape(*weight.shape[:-2], -1, x.shape[-1])
+def _merging_pays(x: Tensor, weight: Tensor) -> bool:
+    """Only for sizes known when compiling, and in fp32: a narrower weight loses the update."""
+    out, width = weight.shape
+    if not statically_known_true(x.numel() * (out + width) >= MERGE_MARGIN * out * width * width):
+        return False
+    wide = x.dtype is weight.dtype and x.dtype.itemsize >= 4 and x.device.type == "cpu"
+    return wide and not (
+        weight.requires_grad or torch.is_autocast_enabled("cpu") or in_function_transform()
+    )
 
 
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)  # in decode, even a no-op costs
-
-
-def per_row(values: Tensor, like: Tensor, trailing: int = 0) -> Tensor:
-    """Shape `values` to broadcast over `like`, keeping a leading row axis, if any, in front.
-
-    `trailing` counts the axes at the end of `values` that are not the row axis.
-    """
-    if values.ndim == 0:
-        return values
-    rows, ones = values.ndim - trailing, [1] * (like.ndim - values.ndim)
-    return values.reshape(*values.shape[:rows], *ones, *values.shape[rows:])
-
-
-class _Exact(torch.autograd.Function):
-    """Turning autocast off in forward is not enough: torch.compile traces backward under it."""
-
-    generate_vmap_rule = True
+class _Merged(torch.autograd.Function):
+    """`x @ (weight + b @ a).T`, with a backward that never builds the full weight's gradient."""
 
     @staticmethod
-    def forward(x: Tensor, weight: Tensor) -> Tensor:
-        return x @ weight.mT
+    def forward(ctx: Context, x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        if statically_known_true(a.shape[0] <= FUSED_RANK):
+            merged = weight + (b.unsqueeze(-1) * a).sum(1)
+        else:
+            merged = torch.addmm(weight, b, a)
+        ctx.save_for_backward(x, merged, a, b)
+        return linear(x, merged)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
-        with torch.autocast(grad.device.type, enabled=False):
-            return grad @ weight, grad.mT @ x
-
-
-class _ExactWithJvp(_Exact):
-    """Dynamo does not trace a function that has a `jvp`, so only eager calls get one."""
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
-        ctx.save_for_forward(*inputs)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        x, weight = ctx.saved_tensors
-        tangent: Tensor = tangents[0] @ weight.mT + x @ tangents[1].mT
-        return tangent
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None, Tensor, Tensor]:
+        x, merged, a, b = ctx.saved_tensors
+        tokens, grads = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
+        return grad @ merged, None, (tokens.T @ (grads @ b)).T, grads.T @ (tokens @ a.T)

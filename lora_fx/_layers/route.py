@@ -7,11 +7,13 @@ from torch import Tensor
 
 from .._errors import RowError
 from .._value.entries import E, Factors, map_tensors
-from .products import per_row
+from .choice import strengthened as strengthened
+from .matmul import select as select
 
 # What is known about the input of a layer.
 FIRST = "first"  # rows are on axis 0
 FOLDED = "folded"  # axis 0 holds each row's tokens, one row after another
+OTHER_TOKENS = "other tokens"  # rows are on axis 0, but its tokens are not those of the main input
 SECOND = "second"  # time first: rows are on axis 1
 UNKNOWN = "unknown"  # rows are taken to be on axis 0 if no other axis could hold them
 SCATTERED = "scattered"  # the input is not laid out by row
@@ -51,20 +53,6 @@ def _take(slots: Tensor, ids: Tensor) -> Tensor:
     return slots.index_select(0, ids) if ids.ndim else slots.index_select(0, ids.view(1))[0]
 
 
-def strengthened(f: Factors, strength: Tensor) -> Factors:
-    """Factors whose update is `strength` times as large: one value, or one per row."""
-    strength = strength.to(f.b.device, torch.promote_types(f.b.dtype, torch.float32))
-    bias = None if f.bias is None else f.bias * per_row(strength, f.bias)
-    return f._replace(b=f.b * per_row(strength, f.b), bias=bias)
-
-
-def select(on: Tensor | None, chosen: Tensor, other: Tensor | float) -> Tensor:
-    """`chosen` where `on`, for all rows or by row. Never a product, which would spread NaN."""
-    return (
-        chosen if on is None else torch.where(per_row(on.to(chosen.device), chosen), chosen, other)
-    )
-
-
 class Rows(NamedTuple):
     """Views a layer's input or output as (row, each row's share of the axis, ...)."""
 
@@ -90,16 +78,26 @@ def find_rows(route: Route, place: Place, sizes: tuple[int, ...], floating: bool
     elif layout == UNKNOWN:
         rivals = (*sizes[1:], *place.tables)
         found = sizes[0] == count and not route.square and all(size != count for size in rivals)
-    elif layout == FOLDED or (route.repeats and layout == FIRST):
+    elif layout == FOLDED or (route.repeats and layout in (FIRST, OTHER_TOKENS)):
         found = sizes[0] % count == 0
     else:
         found = sizes[axis] == count
     if not found:
         raise RowError(
             f"cannot tell where {place.path!r} keeps the batch's {count} rows: the leading axes "
-            f"of its input are {tuple(sizes)}. Pass row_axis=0 to lx.functional or lx.bind if "
-            "rows come first there (each row's tokens may be folded in after it), or row_axis=1 "
-            "if time does. A layer whose input all rows share, such as positions, cannot "
-            "differ by row: leave it out of the adapters"
+            f"of its input are {tuple(sizes)}. {_way_out(layout)}"
         )
     return Rows(axis, count)
+
+
+def _way_out(layout: str) -> str:
+    apart = "Leave it out of the adapters, or give each adapter a call of its own"
+    if layout == SCATTERED:
+        return f"Its input is not in equal shares by row, as images and experts' tokens. {apart}"
+    if layout != UNKNOWN:
+        return apart
+    return (
+        "If the rows lie in order along one axis there, and always with equal shares of it, name "
+        "that axis with row_axis= in lx.functional or lx.bind. If they do not, or if all rows "
+        f"share that input, as they do positions: {apart.lower()}"
+    )

@@ -4,12 +4,13 @@ import math
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import LoraWarning, OptionError, TargetError, UnsupportedError
+from .._hooks import Hook
 from .._layers.lowrank import row_norms, stored_transposed
 from .._layers.quantized import is_quantized
 from .._layers.rules import rule_of
@@ -19,8 +20,14 @@ from .._value.validate import dropout_rate, float_dtype, is_number, positive_int
 from .describe import describe
 from .fit import require_fit
 from .targets import ALL_LINEAR, Targets, layer_targets, matching
-from .tree import ends_with, is_under, join, own_state, owner, unwrap, walk
+from .tree import Modules, ends_with, is_under, join, own_state, owner, unwrap, walk
 from .values import placement, replacement, tied_to, values_of
+
+T = TypeVar("T")
+TokenIds = Sequence[int] | Mapping[str, Sequence[int]]
+
+# The embedding that a library's model takes its main input through.
+INPUT_EMBEDDING: Hook[[nn.Module], nn.Module] = Hook()
 
 _WARNED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -41,20 +48,38 @@ def init(
     full: Targets | None = None,
     exclude: Targets | None = None,
     parameters: Targets | None = None,
-    tokens: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+    tokens: TokenIds | None = None,
     tie: bool = False,
 ) -> Adapter:
     """A new trainable adapter for `model`, which it leaves as it is.
 
-    targets: dotted suffixes, a pattern for whole paths, a `(path, module)` predicate, or None.
-    rank, alpha: one value, or a mapping from suffixes (first match wins; "*" for the rest).
-        The scale is alpha / rank, alpha / sqrt(rank) with `rslora`, and 1 if alpha is None.
-    dora, lora_bias: give each layer a trained magnitude, or a trained bias on `b`.
-    bias: also train the biases of the adapted layers, or of the whole model.
-    full: modules to train whole. exclude: modules to leave out of `targets`.
-    parameters: bare 2-D parameters and stacks of experts to adapt.
-    tokens: embedding rows to train, for the input embedding or by module name.
-    tie: let a tied output head follow the embedding's factors or `full` copy.
+    Args:
+        model: nn.Module module. Freeze it first, unless you mean to train it too.
+        targets: The layers to adapt: dotted suffixes, an `re.Pattern` for whole paths, a
+            `(path, module)` predicate, or None. The default is each linear layer but the heads.
+        rank: One value, or a mapping from suffixes. The first match wins, and "*" takes the rest.
+        alpha: Given as `rank` is. The scale is alpha / rank, or 1 if alpha is None.
+        dropout: The rate of dropout on the update's input, while the model is in train mode.
+        compute_dtype: The dtype of both products, also under autocast. By default the layer's.
+        generator: Draws the initial factors.
+        rslora: Make the scale alpha / sqrt(rank).
+        dora: Give each layer a trained magnitude.
+        lora_bias: Give each layer's update a trained bias.
+        bias: Also train the biases of the adapted layers ("lora_only"), or of the model ("all").
+        full: Modules to train whole.
+        exclude: Modules to leave out of `targets`.
+        parameters: Bare 2-D parameters and stacks of experts to adapt.
+        tokens: Embedding rows to train: ids for the input embedding, or ids by module name.
+        tie: Let a tied output head follow the embedding's factors or `full` copy.
+
+    Returns:
+        An `Adapter` in fp32 (float64 on a float64 base), with each entry on its layer's device.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(6, 5), nn.ReLU(), nn.Linear(5, 4)).requires_grad_(False)
+        >>> adapter = lx.init(model, rank={"0": 2, "*": 3})
+        >>> list(adapter), adapter["0"].a.shape
+        (['0', '2'], torch.Size([2, 6]))
     """
     rate = dropout_rate(dropout)
     float_dtype("compute_dtype", compute_dtype)
@@ -87,7 +112,7 @@ def init(
     return Adapter(entries, origin=describe(model, entries, whole))
 
 
-def _per_key(keys: list[str], what: str, value: Any, default: Any) -> dict[str, Any]:
+def _per_key(keys: list[str], what: str, value: T | Mapping[str, T], default: T) -> dict[str, T]:
     if not isinstance(value, Mapping):
         return dict.fromkeys(keys, value)
     matching(dict.fromkeys(keys), [suffix for suffix in value if suffix != "*"], what)
@@ -95,7 +120,7 @@ def _per_key(keys: list[str], what: str, value: Any, default: Any) -> dict[str, 
     return {k: next((v for s, v in value.items() if ends_with(k, s)), rest) for k in keys}
 
 
-def _scale(alpha: Any, rank: int, rslora: bool) -> float:
+def _scale(alpha: float | None, rank: int, rslora: bool) -> float:
     if alpha is None:
         return 1.0
     if not is_number(alpha) or alpha == 0:
@@ -104,7 +129,7 @@ def _scale(alpha: Any, rank: int, rslora: bool) -> float:
 
 
 def _factors(
-    key: str, module: Any, name: str, rank: int, generator: torch.Generator | None
+    key: str, module: nn.Module, name: str, rank: int, generator: torch.Generator | None
 ) -> Factors:
     """Kaiming-uniform `a` and zero `b`; for an embedding, zero `a` and normal `b`."""
     rule, (device, dtype) = rule_of(module), placement(module)
@@ -132,7 +157,7 @@ def _factors(
 
 
 def _with_options(
-    key: str, module: Any, f: Factors, rate: float, dora: bool, lora_bias: bool
+    key: str, module: nn.Module, f: Factors, rate: float, dora: bool, lora_bias: bool
 ) -> Factors:
     rule, is_embedding = rule_of(module), isinstance(module, nn.Embedding)
     assert rule is not None
@@ -144,7 +169,7 @@ def _with_options(
     return f if is_embedding else f._replace(dropout=rate)
 
 
-def _values(key: str, module: Any, name: str) -> Tensor:
+def _values(key: str, module: nn.Module, name: str) -> Tensor:
     values = values_of(module, name)
     if values is None:
         raise UnsupportedError(f"{key!r} starts from the base's values: load those before lx.init")
@@ -152,7 +177,7 @@ def _values(key: str, module: Any, name: str) -> Tensor:
 
 
 def _replacements(
-    modules: dict[str, Any], whole: list[str], bias: str, layers: list[str], taken: dict[str, Entry]
+    modules: Modules, whole: list[str], bias: str, layers: list[str], taken: dict[str, Entry]
 ) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     first: dict[tuple[int, str | None], str] = {}
@@ -177,28 +202,29 @@ def _replacements(
     return entries
 
 
-def _input_embedding(model: Any, modules: dict[str, Any]) -> str:
+def _input_embedding(model: nn.Module, modules: Modules) -> str:
     """The path of the embedding that a bare list of token ids refers to."""
     paths = {id(m): p for p, m in reversed(modules.items()) if isinstance(m, nn.Embedding)}
-    if hasattr(model, "get_input_embeddings") and id(model.get_input_embeddings()) in paths:
-        return paths[id(model.get_input_embeddings())]
+    if (known := id(INPUT_EMBEDDING.first(model))) in paths:
+        return paths[known]
     if len(paths) != 1:
         raise TargetError(f"name the embedding, as in tokens={{name: ids}}: {[*paths.values()]}")
     return next(iter(paths.values()))
 
 
-def token_problem(module: Any, ids: Any) -> str | None:
+def token_problem(module: nn.Module, ids: object) -> str | None:
     if not isinstance(module, (nn.Embedding, nn.Linear)):
         return f"token rows need an embedding or a linear head, got a {type(module).__name__}"
     size = module.num_embeddings if isinstance(module, nn.Embedding) else module.out_features
-    valid = isinstance(ids, Sequence) and all(type(i) is int and 0 <= i < size for i in ids)
-    if not valid or not ids or len(set(ids)) != len(ids):
+    given = ids if isinstance(ids, Sequence) else ()
+    valid = all(type(i) is int and 0 <= i < size for i in given)
+    if not valid or not given or len(set(given)) != len(given):
         return f"expected distinct token ids from 0 to {size - 1}, got {ids!r}"
     return None
 
 
 def _tokens(
-    model: Any, modules: dict[str, Any], tokens: Any, taken: dict[str, Entry]
+    model: nn.Module, modules: Modules, tokens: TokenIds | None, taken: dict[str, Entry]
 ) -> dict[str, Entry]:
     if tokens is None:
         return {}
@@ -212,13 +238,11 @@ def _tokens(
             if problem := token_problem(module, ids):
                 raise OptionError(f"{path!r}: {problem}")
             rows = _values(path, module, "weight")[list(ids)].to(*placement(module))
-            entries[path] = Tokens(torch.tensor(ids), rows.requires_grad_())
+            entries[path] = Tokens(torch.tensor(ids, device=rows.device), rows.requires_grad_())
     return entries
 
 
-def ties(
-    modules: dict[str, Any], entries: Mapping[str, Entry], everything: bool
-) -> dict[str, Tied]:
+def ties(modules: Modules, entries: Mapping[str, Entry], everything: bool) -> dict[str, Tied]:
     """Entries for the layers tied to an adapted embedding. Token rows always carry over."""
     tied: dict[str, Tied] = {}
     for key, entry in entries.items():

@@ -2,20 +2,22 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 from torch import nn
 
 from .._errors import OptionError, TargetError, listing, suggest
+from .._hooks import Hook
 from .._layers.rules import rule_of
-from .tree import ends_with, is_a, is_under, join
+from .tree import Modules, ends_with, is_under, join, unwrap
 
 Targets = str | Iterable[str] | re.Pattern[str] | Callable[[str, nn.Module], bool]
 ALL_LINEAR = "all-linear"
-_HEADS = ("score", "classifier", "qa_outputs")
+
+# The output heads of a module that is one of a library's models. "all-linear" leaves them out.
+HEADS: Hook[[nn.Module], Sequence[nn.Module | None]] = Hook()
 
 
-def matching(candidates: Mapping[str, Any], targets: Targets | None, what: str) -> list[str]:
+def matching(candidates: Mapping[str, object], targets: Targets | None, what: str) -> list[str]:
     """The paths that `targets` names. Every name, pattern or predicate must match something."""
     if targets is None:
         return []
@@ -27,7 +29,7 @@ def matching(candidates: Mapping[str, Any], targets: Targets | None, what: str) 
             raise TargetError(f"{what}: the pattern {targets.pattern!r} matches nothing{hint}")
         return found
     if callable(targets) and not isinstance(targets, nn.Module):
-        found = [path for path, module in candidates.items() if targets(path, module)]
+        found = [p for p, m in candidates.items() if targets(p, m)]  # type: ignore[arg-type]
         if not found:
             raise TargetError(f"{what}: the predicate is true for nothing in the model")
         return found
@@ -42,7 +44,7 @@ def matching(candidates: Mapping[str, Any], targets: Targets | None, what: str) 
     return [path for path in candidates if any(ends_with(path, str(name)) for name in names)]
 
 
-def _require_each(candidates: Mapping[str, Any], names: Sequence[str], what: str) -> None:
+def _require_each(candidates: Mapping[str, object], names: Sequence[str], what: str) -> None:
     missing = []
     for name in names:
         if not any(ends_with(path, name) for path in candidates):
@@ -55,7 +57,7 @@ def _require_each(candidates: Mapping[str, Any], names: Sequence[str], what: str
 
 
 def layer_targets(
-    modules: dict[str, Any], targets: Targets | None, exclude: Targets | None, full: Sequence[str]
+    modules: Modules, targets: Targets | None, exclude: Targets | None, full: Sequence[str]
 ) -> list[str]:
     """The layers to adapt. A shared layer comes once, under the first path that matched."""
     if isinstance(targets, str) and targets == ALL_LINEAR:
@@ -87,13 +89,10 @@ def _refusal(module: nn.Module) -> str | None:
     return rule.refusal(module)
 
 
-def _all_linear(modules: dict[str, Any]) -> list[str]:
-    heads: list[str] = []
-    for path, module in modules.items():
-        if is_a(module, "transformers", "PreTrainedModel"):
-            output = module.get_output_embeddings()
-            heads += [p for p, m in modules.items() if m is output]
-            heads += [join(path, name) for name in _HEADS]
+def _all_linear(modules: Modules) -> list[str]:
+    found = [head for module in modules.values() for head in HEADS.first(module) or ()]
+    ends = {id(unwrap(head)) for head in found if isinstance(head, nn.Module)}
+    heads = [path for path, module in modules.items() if id(module) in ends]
     return [
         path
         for path, module in modules.items()

@@ -1,0 +1,83 @@
+"""Where the layers of transformers' own models keep the batch's rows."""
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import nn
+
+from ..._layers.route import FIRST, FOLDED, OTHER_TOKENS, SCATTERED, UNKNOWN
+from ..._model.row_axes import KNOWN_ROWS, SHUFFLED_OR_SHARED
+from ..._model.tree import is_a
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+# transformers is batch first, apart from these families, which put time first in places.
+_TIME_FIRST = re.compile(
+    "bridgetower|bros|edgetam|encodec|fsmt|led$|longformer|mask2former|oneformer|sam[23]|xlnet"
+)
+# Inputs that are sorted by expert, or are positions and not rows.
+_NO_ROWS = re.compile(r"(^|\.)experts(\.|$)|relative_|rel_emb|pos_(key_|query_|q_)?proj")
+# Inputs that are `hidden.view(-1, width)`.
+_FOLDED = re.compile(r"(^|\.)(shared_experts?(_gate)?|router|gate)(\.|$)")
+_FOLDED_IN_OPT = ("fc1", "fc2", "final_layer_norm")
+_TEXT_SIDE = re.compile(r"language_model|lm_head|text_(model|encoder|decoder|projection|proj)")
+# What cross-attention reads from the other sequence.
+_OTHER_SEQUENCE = re.compile(r"(cross_?att|encoder_attn).*\.(k|v|kv|key|value|c_attn)(_\w+)?$")
+
+
+class _Part(NamedTuple):
+    """The part of a model that a module lies in."""
+
+    config: "PreTrainedConfig"
+    tower: bool  # of images or sounds, of which a row may have any number
+    decoder: bool  # of an encoder-decoder, whose tokens are not those of the main input
+
+
+@KNOWN_ROWS.register
+def _known_rows(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+    parts: dict[str, _Part] = {}
+    for path, module in modules.items():
+        above, _, name = path.rpartition(".")
+        if path and above in parts:
+            parts[path] = _part_below(parts[above], name, module)
+        elif _is_stock(module):
+            parts[path] = _whole(module.config)  # type: ignore[arg-type]
+    return {path: _arrangement(path, part) for path, part in parts.items()}
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """Whether this is one of the library's models, with the forward that it came with."""
+    forward = getattr(module, "_lora_fx_class", type(module)).forward
+    stock = str(forward.__module__).startswith("transformers.")
+    return stock and is_a(module, "transformers", "PreTrainedModel")
+
+
+def _whole(config: "PreTrainedConfig") -> _Part:
+    """All of a model counts as a tower and as a decoder, until a part is known not to be."""
+    is_pair = bool(getattr(config, "is_encoder_decoder", False))
+    return _Part(config, hasattr(config, "text_config"), is_pair)
+
+
+def _part_below(part: _Part, name: str, module: nn.Module) -> _Part:
+    own, text = vars(module).get("config"), getattr(part.config, "text_config", None)
+    if part.tower and text is not None and (own is text or _TEXT_SIDE.fullmatch(name)):
+        inner = _whole(text)
+        return inner._replace(decoder=inner.decoder or part.decoder)
+    if not part.tower and own is not None and own is not part.config and _whole(own).tower:
+        return _whole(own)  # a multimodal model inside a larger one
+    return part._replace(decoder=False) if name == "encoder" else part
+
+
+def _arrangement(path: str, part: _Part) -> str:
+    family = str(getattr(part.config, "model_type", ""))
+    if _NO_ROWS.search(path):
+        return SHUFFLED_OR_SHARED
+    if _TIME_FIRST.match(family):
+        return UNKNOWN
+    if part.tower:
+        return SCATTERED
+    if _FOLDED.search(path) or (family == "opt" and path.endswith(_FOLDED_IN_OPT)):
+        return FOLDED
+    return OTHER_TOKENS if part.decoder or _OTHER_SEQUENCE.search(path) else FIRST

@@ -1,0 +1,111 @@
+"""`Choice`: which slot of a bank each span of a layer's input takes, and how strongly.
+
+A span is a run of tokens that make one choice: a row of the batch, or a single token.
+"""
+
+import torch
+from torch import Tensor
+
+from .._value.entries import E, Factors, groups, map_tensors
+from .matmul import per_span, select, take
+from .sorting import Blocks, Groups, into_blocks, into_groups
+
+
+class Choice:
+    """Each tensor has one value for the whole input, or one for each span.
+
+    Args:
+        ids: Slots, all in range. None if the tensors have no slot axis, or if span i takes slot i.
+        on: False where the base runs alone. If `ids` differ by span, it has their shape.
+        strength: What the update is multiplied by.
+        mixed: Whether the three have one shape, with a further last axis of updates to sum.
+    """
+
+    def __init__(
+        self,
+        ids: Tensor | None = None,
+        on: Tensor | None = None,
+        strength: Tensor | None = None,
+        mixed: bool = False,
+    ) -> None:
+        self.ids, self.on, self.strength, self.mixed = ids, on, strength, mixed
+        self._blocks: Blocks | None = None
+        self._groups: Groups | None = None
+
+    @property
+    def slots_differ(self) -> bool:
+        return self.ids is not None and self.ids.ndim > int(self.mixed)
+
+    @property
+    def any_on(self) -> Tensor | None:
+        """Whether each span has any update."""
+        return self.on.any(-1) if self.mixed and self.on is not None else self.on
+
+    def pick(self, stacked: Tensor) -> Tensor:
+        """A copy of each chosen slot. Only for tensors no larger than a token's input or output."""
+        return stacked if self.ids is None else take(stacked, self.ids)
+
+    def scale(self, f: Factors) -> Tensor:
+        """What each chosen `b @ a` is multiplied by. Gradients reach the strength alone."""
+        scale = self.pick(f.scale.detach()) if f.scale.ndim else f.scale.detach()
+        return scale if self.strength is None else scale * self.strength
+
+    def bias(self, f: Factors) -> Tensor | None:
+        """The bias that the update adds to each span, scaled."""
+        if f.bias is None:
+            return None
+        bias = select(self.on, self.pick(f.bias), 0) if self.mixed else self.pick(f.bias)
+        bias = bias * self.scale(f).unsqueeze(-1)
+        return bias.sum(-2) if self.mixed else bias
+
+    def dropout(self, f: Factors) -> float | Tensor:
+        """Each span's rate. A mixture takes the highest of its members', as `lx.combine` does."""
+        if not isinstance(f.dropout, Tensor):
+            return f.dropout
+        rate = self.pick(f.dropout.detach())
+        return select(self.on, rate, 0).amax(-1) if self.mixed else rate
+
+    def entry(self, stacked: E) -> E:
+        """The chosen entry with its strength folded in: a copy for each span, if they differ."""
+        if self.mixed and isinstance(stacked, Factors):
+            return self._side_by_side(stacked)  # type: ignore[return-value]
+        entry = stacked if self.ids is None else map_tensors(self.pick, stacked)
+        if self.strength is not None and isinstance(entry, Factors):
+            return strengthened(entry, self.strength)  # type: ignore[return-value]
+        return entry
+
+    def _side_by_side(self, f: Factors) -> Factors:
+        """A mixture as one adapter of higher rank: [B1 B2] @ [A1; A2] = B1 @ A1 + B2 @ A2."""
+        scale = self.scale(f)
+        a, b = select(self.on, self.pick(f.a), 0), select(self.on, self.pick(f.b), 0)
+        a = a.unflatten(-2, (groups(f), -1)).movedim(scale.ndim - 1, -3).flatten(-4, -2)
+        b = (b * per_span(scale, b)).movedim(scale.ndim - 1, -2).flatten(-2)
+        one = scale.new_ones(())
+        return Factors(a, b, one, None, self.bias(f), self.dropout(f), f.compute_dtype)
+
+    def sort(self, slots: int) -> None:
+        """Sort the spans now. A compiled layer cannot keep its own sorting for the next layer."""
+        assert self.ids is not None
+        self._blocks = into_blocks(self.ids, self.on, slots)
+
+    def blocks(self, slots: int) -> Blocks:
+        assert self.ids is not None
+        if self._blocks is not None:
+            return self._blocks
+        blocks = into_blocks(self.ids, self.on, slots)
+        if not torch.compiler.is_compiling():
+            self._blocks = blocks
+        return blocks
+
+    def groups(self, slots: int) -> Groups:
+        assert self.ids is not None
+        if self._groups is None:
+            self._groups = into_groups(self.ids, self.on, slots)
+        return self._groups
+
+
+def strengthened(f: Factors, strength: Tensor) -> Factors:
+    """Factors whose update is `strength` times as large: one value, or one per span."""
+    strength = strength.to(f.b.device, torch.promote_types(f.b.dtype, torch.float32))
+    bias = None if f.bias is None else f.bias * per_span(strength, f.bias)
+    return f._replace(b=f.b * per_span(strength, f.b), bias=bias)

@@ -1,0 +1,56 @@
+"""Two ways of bringing together the ids that name one slot. Both index the flattened ids."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+
+class Blocks(NamedTuple):
+    """Blocks of one size, each with one slot. Their shape does not depend on the ids' values."""
+
+    slots: Tensor  # (blocks,)
+    members: Tensor  # (blocks, size): the id in each seat, or -1 if it is empty or off
+    seats: Tensor  # (ids,): where each id sits in the flattened blocks
+
+
+def into_blocks(ids: Tensor, on: Tensor | None, slots: int) -> Blocks:
+    keys, order = (ids if on is None else torch.where(on, ids, -1)).flatten().sort(stable=True)
+    count = keys.shape[0]
+    # Larger blocks make fewer copies of the factors, and leave more seats empty.
+    few, many = (
+        statically_known_true(count <= 8 * slots),
+        statically_known_true(count > 512 * slots),
+    )
+    size = 4 if few else 64 if many else 16
+    blocks = count // size + torch.sym_min(count, slots + 1)  # each key may leave one part full
+    turn = (torch.arange(count, device=ids.device) - torch.searchsorted(keys, keys)) % size
+    block = (turn == 0).cumsum(0) - 1
+    seats = block * size + turn
+    members = keys.new_full((blocks * size,), -1).scatter(
+        0, seats, torch.where(keys < 0, -1, order)
+    )
+    return Blocks(
+        keys.new_zeros(blocks).scatter(0, block, keys.clamp(min=0)),
+        members.view(blocks, size),
+        torch.zeros_like(seats).scatter(0, order, seats),
+    )
+
+
+class Groups(NamedTuple):
+    """One group for each slot, with no padding. Making it reads the ids, so it is for a CPU."""
+
+    members: Tensor  # the ids that are on, in the order of their slots
+    seats: Tensor  # (ids,): where each id is among the members
+    off: Tensor  # the ids that are off
+    used: Tensor  # the slots that have members
+    ends: Tensor  # (slots,): where each slot's members end
+
+
+def into_groups(ids: Tensor, on: Tensor | None, slots: int) -> Groups:
+    keys = (ids if on is None else torch.where(on, ids, -1)).flatten()
+    order, counts = keys.argsort(stable=True), torch.bincount(keys + 1, minlength=slots + 1)
+    off, counts = int(counts[0]), counts[1:]
+    seats = (order.argsort() - off).clamp(min=0)
+    return Groups(order[off:], seats, order[:off], counts.nonzero()[:, 0], counts.cumsum(0).int())
