@@ -1,7 +1,6 @@
 """`lx.per_example_grads`: each row gets its own view of the adapter, then one ordinary backward."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,12 +15,25 @@ from .._value.selection import Selection
 LossFn = Callable[..., Tensor]
 
 
-def per_example_grads(loss_fn: LossFn, adapter: Adapter, *batch: Any) -> Adapter:
+def per_example_grads(loss_fn: LossFn, adapter: Adapter, *batch: object) -> Adapter:
     """Each row's gradient of `loss_fn(adapter, *batch)`, which returns one loss per row.
 
-    The result's trained tensors have a leading row axis. No `.grad` is touched. In an adapter that
-    is partly frozen, the frozen tensors get zeros. Where rows cannot be told apart inside the
-    model, as among experts, the rows run one at a time.
+    No `.grad` is touched. Where rows cannot be told apart inside the model, they run one at a time.
+
+    Args:
+        loss_fn: Gets a selection in the adapter's place, to pass to `lx.functional`'s `forward`.
+        adapter: The adapter to differentiate. If it is partly frozen, the frozen tensors get zeros.
+        *batch: Further arguments of `loss_fn`. Their tensors all lead with the row axis.
+
+    Returns:
+        An adapter of gradients, whose trained tensors have a leading row axis.
+
+    Example:
+        >>> layer = nn.Linear(4, 3).requires_grad_(False)
+        >>> forward, x = lx.functional(layer), torch.randn(5, 4)
+        >>> grads = lx.per_example_grads(lambda a, x: forward(a, x).sum(1), lx.init(layer), x)
+        >>> grads[""].b.shape
+        torch.Size([5, 3, 8])
     """
     adapter, count = _local(adapter), count_rows(batch)
     if count == 0:
@@ -29,13 +41,14 @@ def per_example_grads(loss_fn: LossFn, adapter: Adapter, *batch: Any) -> Adapter
     try:
         grads = _row_gradients(loss_fn, adapter, batch, count)
     except RowError:
-        rows = [_row_gradients(loss_fn, adapter, _row(batch, i, count), 1) for i in range(count)]
+        batches = [[_row(value, i) for value in batch] for i in range(count)]
+        rows = [_row_gradients(loss_fn, adapter, one_row, 1) for one_row in batches]
         grads = [torch.cat(column) for column in zip(*rows, strict=True)]
     remaining = iter(grads)
     return adapter.map(lambda _: next(remaining))
 
 
-def require_independent_rows(loss_fn: LossFn, adapter: Adapter, *batch: Any) -> None:
+def require_independent_rows(loss_fn: LossFn, adapter: Adapter, *batch: object) -> None:
     """Raise if the first or last row's loss depends on another row's view of the adapter."""
     count = count_rows(batch)
     for row in (0, count - 1):
@@ -59,7 +72,7 @@ def _local(adapter: Adapter) -> Adapter:
     return whole
 
 
-def count_rows(batch: Sequence[Any]) -> int:
+def count_rows(batch: Sequence[object]) -> int:
     sizes = {t.shape[0] for t in outputs_of(batch) if t.ndim}
     if len(sizes) != 1:
         raise OptionError(
@@ -69,19 +82,20 @@ def count_rows(batch: Sequence[Any]) -> int:
     return sizes.pop()
 
 
-def _row(value: Any, index: int, count: int) -> Any:
+def _row(value: object, index: int) -> object:
     if isinstance(value, Tensor):
         return value[index : index + 1] if value.ndim else value
     if isinstance(value, Mapping):
-        return {key: _row(item, index, count) for key, item in value.items()}
+        return {key: _row(item, index) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        items = [_row(item, index, count) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        items = [_row(item, index) for item in value]
+        build: Callable[..., object] = type(value)
+        return build(*items) if hasattr(value, "_fields") else build(items)
     return value
 
 
 def _row_gradients(
-    loss_fn: LossFn, adapter: Adapter, batch: Sequence[Any], count: int, only: int | None = None
+    loss_fn: LossFn, adapter: Adapter, batch: Sequence[object], count: int, only: int | None = None
 ) -> list[Tensor]:
     trained = list(adapter.parameters())
     wanted = {id(t) for t in trained if t.requires_grad} or {id(t) for t in trained}
