@@ -23,6 +23,8 @@ from ._hooks import load_integrations
 from ._layers.rules import Rule, register
 from ._many.algebra import align, combine, scale
 from ._many.bank import Bank, stack
+from ._many.lease import Lease
+from ._many.pool import Pool
 from ._model.init import init
 from ._model.merge import merge
 from ._training.groups import parameter_groups
@@ -39,10 +41,12 @@ __all__ = [
     "Bank",
     "Factors",
     "FileError",
+    "Lease",
     "LoraError",
     "LoraWarning",
     "MismatchError",
     "OptionError",
+    "Pool",
     "PrivateTraining",
     "Replacement",
     "Report",

@@ -15,6 +15,7 @@ from torch import nn
 
 import lora_fx as lx
 from lora_fx._many import refill
+from lora_fx._torch.tensors import backward_number, viewed
 from lora_fx.testing import assert_near, max_graphs, randomized
 
 COPIES = [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]
@@ -97,6 +98,25 @@ def test_a_selection_kept_across_a_step_never_trains(backend, ids):
     torch.optim.AdamW(p.parameters(), fused=True).step()
     with pytest.raises(lx.MismatchError, match="each step"):
         forward(selection, one(2)).sum().backward()
+
+
+def test_what_copies_and_the_watch_assume_of_torch():
+    x, numbers = nn.Parameter(one()), []
+    assert (viewed(x.view_as(x)) is x, viewed(x * 1)) == (True, None)
+    y = x * 2
+    for tensor in (x, y):
+        tensor.register_hook(lambda _: numbers.append(backward_number()))
+    for _ in range(2):
+        y.backward(retain_graph=True)
+    assert numbers[0] == numbers[1] != numbers[2] == numbers[3]
+
+
+def test_a_stack_made_outside_a_function_transform_is_selected_from_inside():
+    bank, forward = lx.stack([P(), Q()]), lx.functional(chain())
+    slopes = torch.func.grad(lambda x: forward(bank.select([1, 0]), x).sum())(one(2))
+    assert values(slopes) == [7, 3]
+    with torch.inference_mode():
+        assert values(forward(bank.select([1, 1]), one(2))) == [7, 7]
 
 
 def test_a_nan_is_not_a_change():

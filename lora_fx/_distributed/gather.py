@@ -3,7 +3,7 @@
 Tensors travel in a few flat buckets, so a step costs one collective a bucket, not one a tensor.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -61,9 +61,10 @@ def gather(adapter: Adapter, *, sync: bool = True) -> Adapter:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _gather(adapter: Adapter, sync: bool) -> Adapter:
+    apply: Callable[..., tuple[Tensor, ...]] = _Gather.apply
     tensors = list(adapter.tensors)
     for bucket in buckets(tensors, [i for i, t in enumerate(tensors) if is_distributed(t)]):
-        full = _Gather.apply(sync, *[tensors[i] for i in bucket])
+        full = apply(sync, *[tensors[i] for i in bucket])
         for index, tensor in zip(bucket, full, strict=True):
             tensors[index] = tensor
     return assemble(adapter.layout, tensors, adapter.origin)

@@ -1,7 +1,7 @@
 """The adapters behind a differentiable bank, which is a copy: noticing that they have moved on."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -95,7 +95,8 @@ def without_gradient(adapter: Adapter) -> Adapter:
 
     It is not detached, because backward must reach a distributed adapter on every rank.
     """
-    tensors = _NoGradient.apply(*adapter.tensors)
+    apply: Callable[..., tuple[Tensor, ...]] = _NoGradient.apply
+    tensors = apply(*adapter.tensors)
     kept = [
         new if old.requires_grad else old for new, old in zip(tensors, adapter.tensors, strict=True)
     ]

@@ -252,7 +252,7 @@ class Adapter(Mapping[str, Entry]):
         for tensor in on_host(whole):
             digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
             flat = tensor.flatten().clone(memory_format=torch.contiguous_format)
-            digest.update(flat.view(torch.uint8).numpy())
+            digest.update(flat.view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
 

@@ -1,0 +1,137 @@
+"""`Lease`: a claim on a pool's slots, from its place in the queue until its release."""
+
+import threading
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from .._errors import LoraError, UnsupportedError
+from .._value.selection import Selection
+from .residents import Version
+
+if TYPE_CHECKING:
+    from .pool import Pool
+
+
+class LeaseTimeoutError(LoraError, TimeoutError):
+    """A lease did not get its slots in time."""
+
+
+class Lease:
+    """What `pool.lease` returns. `with` waits for it, gives its selection, and releases it.
+
+    Outside a `with`, poll `ready()` or call `wait()`, and always call `release()`. Any thread may
+    do each of these.
+
+    Args:
+        pool: The pool that makes it.
+        names: The names that were asked for, in a flat list.
+        shape: The shape that they came in.
+        timeout: How many seconds it may wait.
+
+    Example:
+        >>> layer = nn.Linear(4, 3).requires_grad_(False)
+        >>> pool = lx.Pool(lx.Bank.empty(layer, slots=2, rank=8), {"legal": lx.init(layer)})
+        >>> lease = pool.lease("legal")
+        >>> selection = lease.wait()
+        >>> lease.ready(), lease.slots
+        (True, {'legal': 0})
+        >>> lease.release()
+    """
+
+    def __init__(
+        self, pool: "Pool", names: list[str | None], shape: tuple[int, ...], timeout: float | None
+    ) -> None:
+        self._pool, self._asked, self._shape, self._timeout = pool, names, shape, timeout
+        self._names = [name for name in dict.fromkeys(names) if name is not None]
+        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._versions: list[Version] | None = None  # once it has its slots
+        self._error: BaseException | None = None  # once it has ended, for whatever reason
+        self._thread: int | None = None  # the one whose `with` block holds it
+
+    def __repr__(self) -> str:
+        state = "ended" if self._error else "waiting" if self._versions is None else "held"
+        return f"Lease({self._names!r}, {state})"
+
+    def ready(self) -> bool:
+        """Whether all of its adapters are in their slots. It never waits for a load or a slot.
+
+        A lease that has failed or timed out raises that error here, and then holds nothing.
+        """
+        with self._pool._changed:
+            if self._error is None and self._versions is None and self._seconds_left() == 0:
+                self._pool._expire(self)
+                self._pool._advance()
+            self._require_live()
+            return self._versions is not None and not any(v.writing for v in self._versions)
+
+    def wait(self) -> Selection:
+        """Block until the lease is ready.
+
+        Returns:
+            The selection of its names, in their shape. It must not be used after the release.
+        """
+        with self._pool._changed:
+            while not self.ready():
+                if not self._pool._untangle(self):
+                    self._pool._changed.wait(
+                        self._seconds_left() if self._versions is None else None
+                    )
+            slots = self.slots
+        ids = torch.tensor([-1 if name is None else slots[name] for name in self._asked])
+        return replace(self._pool.bank.select(ids.view(self._shape)), check=self._require_live)
+
+    def release(self) -> None:
+        """Give back the slots, or leave the queue. A second call does nothing."""
+        ended = UnsupportedError(
+            "the lease has been released, so its slots may hold other adapters by now: "
+            "use its selection only inside the `with` block, or take a new lease"
+        )
+        with self._pool._changed:
+            self._pool._end(self, ended)
+            self._pool._advance()
+
+    @property
+    def slots(self) -> dict[str, int]:
+        """The number of the bank's slot that holds each name, once the lease is ready."""
+        with self._pool._changed:
+            return {v.name: v.slot for v in self._held() if v.slot is not None}
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """The `fingerprint()` of the adapter that each name stands for in this lease."""
+        with self._pool._changed:
+            return {v.name: v.fingerprint for v in self._held()}
+
+    def __enter__(self) -> Selection:
+        if self._thread is not None:
+            raise UnsupportedError("a lease serves one `with` block: take another from the pool")
+        try:
+            selection = self.wait()
+        except BaseException:
+            self.release()
+            raise
+        with self._pool._changed:
+            self._require_live()
+            self._thread = threading.get_ident()
+            self._pool._in_blocks.add(self)
+        return selection
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def _held(self) -> list[Version]:
+        if not self.ready() or self._versions is None:
+            raise UnsupportedError("the lease has no slots yet: poll ready(), or call wait()")
+        return self._versions
+
+    def _require_live(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def _seconds_left(self) -> float | None:
+        if self._deadline is None:
+            return None
+        return min(max(0.0, self._deadline - time.monotonic()), threading.TIMEOUT_MAX)
