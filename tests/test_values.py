@@ -88,6 +88,16 @@ def test_a_stale_stack_or_selection_raises_whichever_tensor_changed(write):
             use()
 
 
+def test_every_tensor_of_a_large_adapter_is_watched():
+    model = nn.Sequential(*[nn.Linear(150, 150) for _ in range(7)]).requires_grad_(False)
+    adapter = lx.init(model, exclude="6", full="6")
+    for tensor in adapter.parameters():
+        selection = lx.stack([adapter]).select(0)
+        sparse_step(tensor, 77 if tensor.shape == (150, 150) else ...)
+        with pytest.raises(lx.MismatchError, match="each step"):
+            selection.require_fresh()
+
+
 @pytest.mark.parametrize("ids", [[0, 1], [0, 0]])
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_a_selection_kept_across_a_step_never_trains(backend, ids):

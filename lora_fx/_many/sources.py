@@ -17,6 +17,8 @@ STALE = (
     "again in each step"
 )
 _SMALL = 1024  # a tensor of at most this many values is watched whole
+_THOROUGH = 8  # how many of an adapter's factors have their first column watched
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Watch:
@@ -25,16 +27,23 @@ class Watch:
     Version counters tell of most writes, but not of a fused optimizer's or of one through `.data`,
     so values are compared too. Comparing them all in each call would cost more than the call. The
     first row and column of each matrix are enough for an optimizer's step, even a sparse one that
-    moves only some tokens' rows or columns.
+    moves only some tokens' rows or columns. A column is slow to read, so in a large adapter most
+    factors have only their leading values watched: a step that moves one of them moves many.
     """
 
     def __init__(self, adapters: Sequence[Adapter]) -> None:
-        self._tensors = [t for adapter in adapters for t in adapter.parameters()]
-        self._stamps = self._current_stamps()
+        self._tensors: list[Tensor] = []
         self._views: dict[torch.device, list[Tensor]] = defaultdict(list)
-        for tensor in self._tensors:
-            if not tensor.is_meta:
-                self._views[tensor.device] += _watched(local_part(tensor.detach()))
+        for adapter in adapters:
+            factors = 0
+            for name, tensor in adapter.named_parameters():
+                self._tensors.append(tensor)
+                is_factor = name.endswith((".a", ".b")) and tensor.ndim == 2
+                factors += is_factor and tensor.requires_grad
+                if not tensor.is_meta:
+                    brief = is_factor and factors > _THOROUGH
+                    self._views[tensor.device] += _watched(local_part(tensor.detach()), brief)
+        self._stamps = self._current_stamps()
         self._values = self._current_values()
         self._checked_backward: int | None = None
 
@@ -43,8 +52,8 @@ class Watch:
         return [(version(t), t.untyped_storage()) for t in self._tensors]
 
     def _current_values(self) -> list[Tensor]:
-        # As bytes, so that a NaN equals itself.
-        return [torch.cat(views).view(torch.uint8) for views in self._views.values()]
+        flats = [torch.cat(views) for views in self._views.values()]
+        return [flat.view(_BITS[flat.itemsize]) for flat in flats]  # so that a NaN equals itself
 
     def require_fresh(self) -> None:
         if self._current_stamps() != self._stamps:
@@ -67,12 +76,14 @@ class Watch:
             self.require_fresh()
 
 
-def _watched(tensor: Tensor) -> list[Tensor]:
+def _watched(tensor: Tensor, brief: bool = False) -> list[Tensor]:
     """One-dimensional views of the values that are compared."""
     if tensor.ndim < 2 or not tensor.numel():
         return [tensor.reshape(-1)]
     if tensor.is_contiguous() and tensor.numel() <= _SMALL:
         return [tensor.view(-1)]
+    if brief and tensor.is_contiguous():
+        return [tensor.view(-1)[: max(_SMALL, tensor.shape[1])]]
     if tensor.ndim > 2 and not tensor.is_contiguous():
         return [view for part in tensor for view in _watched(part)]
     matrix = tensor.flatten(0, -2)

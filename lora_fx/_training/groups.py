@@ -17,8 +17,21 @@ def parameter_groups(
 ) -> list[dict[str, Any]]:
     """Groups for any torch optimizer, from an adapter or a bound model.
 
-    `b_ratio` multiplies the learning rate of every `b` (LoRA+ uses about 16). `freeze_a` leaves
-    every `a` out and turns off its `requires_grad`, which also saves activations (LoRA-FA).
+    Args:
+        adapter: A trainable adapter, or what `lx.bind` returned.
+        lr: The learning rate.
+        b_ratio: Multiplies the learning rate of every `b`. LoRA+ uses about 16.
+        freeze_a: Leaves every `a` out and turns off its `requires_grad`, which also saves
+            activations (LoRA-FA).
+
+    Returns:
+        A list of parameter groups, each with its `lr`.
+
+    Example:
+        >>> adapter = lx.init(nn.Linear(4, 3).requires_grad_(False))
+        >>> optimizer = torch.optim.AdamW(lx.parameter_groups(adapter, 0.25, b_ratio=16))
+        >>> [group["lr"] for group in optimizer.param_groups]
+        [0.25, 4.0]
     """
     if not (is_number(lr) and is_number(b_ratio) and lr >= 0 and b_ratio > 0):
         raise OptionError(f"need lr >= 0 and b_ratio > 0, got {lr!r} and {b_ratio!r}")
