@@ -132,6 +132,14 @@ def test_a_frozen_head_is_shared_by_detach_and_copied_by_clone():
     assert pointers[0] == head.data_ptr() != pointers[1]
 
 
+def test_per_example_gradients_do_not_copy_a_frozen_head():
+    head, forward = torch.full((1, 1), 10.0), lx.functional(chain(2))
+    adapter = lx.Adapter({**P(), "1.weight": lx.Replacement(head, trained=False)})
+    grads = lx.per_example_grads(lambda a, x: forward(a, x)[:, 0], adapter, one(2))
+    assert grads["0"].a.flatten().tolist() == [20, 20]
+    assert grads["1.weight"].value.data_ptr() == head.data_ptr()
+
+
 def test_only_a_serving_banks_tensors_are_static_inputs_of_a_graph():
     seen = []
 

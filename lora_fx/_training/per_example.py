@@ -8,7 +8,7 @@ from torch import Tensor
 from .._check.compare import outputs_of
 from .._distributed.gather import gather
 from .._errors import OptionError, RowError, UnsupportedError
-from .._value.adapter import Adapter
+from .._value.adapter import Adapter, assemble
 from .._value.entries import pack, untied
 from .._value.selection import Selection
 
@@ -44,8 +44,11 @@ def per_example_grads(loss_fn: LossFn, adapter: Adapter, *batch: object) -> Adap
         batches = [[_row(value, i) for value in batch] for i in range(count)]
         rows = [_row_gradients(loss_fn, adapter, one_row, 1) for one_row in batches]
         grads = [torch.cat(column) for column in zip(*rows, strict=True)]
-    remaining = iter(grads)
-    return adapter.map(lambda _: next(remaining))
+    # Not `adapter.map`, which would copy a frozen head or embedding for every batch.
+    remaining, trained = iter(grads), {id(t) for t in adapter.parameters()}
+    pairs = zip(adapter.tensors, adapter.detach().tensors, strict=True)
+    tensors = [next(remaining).contiguous() if id(t) in trained else rest for t, rest in pairs]
+    return assemble(adapter.layout, tensors, adapter.origin)
 
 
 def require_independent_rows(loss_fn: LossFn, adapter: Adapter, *batch: object) -> None:
