@@ -1,12 +1,14 @@
 """The command line."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 import torch
 import transformers as T
+from test_files import write
 from zoo import batch, build
 
 import lora_fx as lx
@@ -96,6 +98,50 @@ def test_merge_and_what_it_will_not_overwrite(run, tmp_path):
         assert_near(got, lx.functional(model)(expected, **batch("llama")))
 
 
+def test_force_replaces_the_model_and_nothing_else(run, tmp_path):
+    model, adapter = saved()
+    out = tmp_path / "out"
+    model.save_pretrained(out, max_shard_size="5KB")
+    for path in out.iterdir():
+        path.chmod(0o600)
+    mine = ["model_backup.safetensors", "model-00007-of-00077.safetensors", "model.safetensors.bak"]
+    for name in mine:
+        (out / name).write_text("mine")
+    assert run("merge", "model", "adapter", "out", "--force")[0] == 0
+    written = ["config.json", "generation_config.json", "model.safetensors"]
+    assert sorted(os.listdir(out)) == sorted(mine + written)
+    assert {(out / name).stat().st_mode & 0o777 for name in written} == {0o600}
+    got = T.AutoModelForCausalLM.from_pretrained(out)(**batch("llama"))
+    assert_near(got, lx.functional(model)(adapter, **batch("llama")))
+    (out / "pytorch_model.bin").write_text("mine")
+    status, _, err = run("merge", "model", "adapter", "out", "--force")
+    assert (status, "would hide" in err) == (2, True)
+
+
+def test_a_base_saved_without_its_head_is_not_merged(run, tmp_path):
+    model, _ = saved("qwen2")
+    model.model.save_pretrained("headless")
+    status, _, err = run("merge", "headless", "adapter", "out")
+    assert (status, "random:\n  - lm_head.weight" in err) == (2, True)
+    assert not (tmp_path / "out").exists()
+
+
+def test_inspect_refuses_a_rank_that_the_tensors_do_not_have(run, tmp_path):
+    write(tmp_path, {"0.lora_A.weight": torch.ones(8, 3), "0.lora_B.weight": torch.ones(5, 8)}, r=4)
+    status, out, err = run("inspect", ".")
+    assert (status, out, "says rank 4, but A is (8, 3)" in err) == (2, "", True)
+
+
+def test_names_from_a_file_reach_the_terminal_as_text(run, tmp_path):
+    name = "\x1b[2J\x9b\nred"
+    tensors = {f"{name}.{end}": torch.ones(1, 1) for end in ("lora_A.weight", "lora_B.weight", "x")}
+    write(tmp_path / name, tensors, base_model_name_or_path=name)
+    status, out, _ = run("inspect", name)
+    assert (status, out.count(r"\x1b[2J\x9b\nred")) == (0, 3)
+    write(tmp_path / name, tensors, r=2)
+    assert (out + run("inspect", name)[2]).replace("\n", "").isprintable()
+
+
 def test_merging_a_classifier_builds_its_head(run):
     model, adapter = saved("bert", full="classifier")
     model.bert.config.num_labels = 2
@@ -110,6 +156,8 @@ def test_merging_a_classifier_builds_its_head(run):
     ("argv", "message"),
     [
         (["inspect", "absent"], "no file or folder"),
+        (["inspect", "~nouser/x"], "no file or folder"),
+        (["merge", "model", "~nouser/x", "~nouser/y"], "no file or folder"),
         (["inspect", "model"], "holds no adapter_model"),
         (["check", "adapter/adapter_model.safetensors"], "cannot load the model"),
         (["check", "model", "--backend", "fast"], "unknown backend"),

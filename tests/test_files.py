@@ -1,5 +1,6 @@
 """Loading is strict and forgiving in the right places; saving never loses the old adapter."""
 
+import difflib
 import io
 import json
 import os
@@ -230,6 +231,63 @@ def test_a_config_past_the_limits(tmp_path, field, message):
     (write(tmp_path) / CONFIG).write_text(f'{{"peft_type": "LORA", "r": 1, "x": {field()}}}')
     with pytest.raises(lx.FileError, match=message):
         lx.load(tmp_path, chain())
+
+
+def test_a_state_dict():
+    state = {"base_model.model.0.lora_A.weight": one(), "base_model.model.0.lora_B.weight": one()}
+    adapter = lx.load(state, chain(), alpha=2)
+    for tensor in state.values():
+        tensor.zero_()
+    assert (len(state), lx.functional(chain())(adapter, one()).item()) == (2, 3)
+    assert output({"unet.0.lora_A.weight": one(), "unet.0.lora_B.weight": 2 * one()}) == 3
+    with pytest.raises(lx.FileError, match="a state dict has no config.*alpha="):
+        lx.load(state, chain())
+    for source, options in ((P(), {}), ({"a": 1}, {}), (state, {"revision": "v2"})):
+        with pytest.raises(lx.OptionError, match="state dict"):
+            lx.load(source, chain(), **options)
+
+
+def test_a_loaded_adapter_does_not_follow_its_file(tmp_path):
+    adapter = lx.load(write(tmp_path), chain())
+    with (tmp_path / WEIGHTS).open("r+b") as file:
+        file.seek(-8, os.SEEK_END)
+        file.write(bytes(8))
+    assert lx.functional(chain())(adapter, one()).item() == 3
+
+
+def blocks(name, count, width=1):
+    return nn.ModuleDict({name: nn.Sequential(*[nn.Linear(width, 1) for _ in range(count)])})
+
+
+def test_the_error_for_wrong_names_fits_a_screen(tmp_path, monkeypatch):
+    adapter = P(*[f"transformer_blocks.{i}" for i in range(448)])
+    lx.save(adapter, tmp_path)
+    compared, compare = [], difflib.get_close_matches
+    monkeypatch.setattr(
+        difflib, "get_close_matches", lambda a, b, n: compared.extend(b) or compare(a, b, n)
+    )
+    model = blocks("transformer_layers", 448)
+    for attempt in (lambda: lx.load(tmp_path, model), lambda: lx.bind(model, adapter)):
+        with pytest.raises(lx.LoraError, match=r"(?s)mean 'transformer_layers.0'.*438 more") as e:
+            attempt()
+        assert (len(str(e.value)) < 2000, "rename=" in str(e.value)) == (True, True)
+    assert len(compared) < 448
+
+
+@pytest.mark.parametrize(("count", "width"), [(2, 1), (3, 2)])
+def test_rename_is_not_offered_for_a_smaller_or_wider_model(tmp_path, count, width):
+    adapter, model = P("body.0", "body.1", "body.2"), blocks("body", count, width)
+    lx.save(adapter, tmp_path)
+    for attempt in (lambda: lx.load(tmp_path, model), lambda: lx.bind(model, adapter)):
+        with pytest.raises(lx.LoraError, match="'body.2'") as caught:
+            attempt()
+        assert "rename=" not in str(caught.value)
+
+
+def test_a_rare_cause_is_listed_among_many_of_another_kind(tmp_path):
+    lx.save(P(*[f"body.{i}" for i in range(40)]), tmp_path)
+    with pytest.raises(lx.FileError, match=r"(?s)no such layer.*expected a \(rank, 2\).*30 more"):
+        lx.load(tmp_path, blocks("body", 1, 2))
 
 
 JSON = st.recursive(

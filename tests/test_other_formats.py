@@ -30,7 +30,45 @@ def edit(folder, rename=lambda key: key, **fields):
 
 
 VISION = STACK | {"image_size": 8, "patch_size": 4}
+
+
+class OwnViT(T.ViTForImageClassification):
+    """transformers' table passes over classes that it did not define."""
+
+
+def swin():
+    return T.SwinModel(T.SwinConfig(image_size=8, embed_dim=8, depths=[1, 1], num_heads=[2, 2]))
+
+
+def nemotron():
+    experts = {"n_routed_experts": 3, "moe_intermediate_size": 8, "num_experts_per_tok": 2}
+    config = T.NemotronHConfig(
+        **{k: v for k, v in DECODER.items() if k != "num_hidden_layers"},
+        **experts,
+        layers_block_type=["attention", "moe"],
+        moe_shared_expert_intermediate_size=8,
+        head_dim=4,
+    )
+    return T.NemotronHForCausalLM(config).eval()
+
+
 RENAMED = {
+    "swin": (
+        swin,
+        {
+            "q_proj": "self.query",
+            "k_proj": "self.key",
+            "v_proj": "self.value",
+            "o_proj": "output.dense",
+            r"mlp\.fc1": "intermediate.dense",
+            r"mlp\.fc2": "output.dense",
+        },
+    ),
+    "nemotron_h": (nemotron, {r"model\.layers": "backbone.layers"}),
+    "the text half of a larger model": (
+        lambda: build("llama"),
+        {r"model\.layers": "model.language_model.layers"},
+    ),
     "vit": (
         lambda: build("vit"),
         {
@@ -69,6 +107,7 @@ RENAMED = {
         {r"model\.language_model": "model", r"model\.visual": "visual"},
     ),
 }
+RENAMED["a subclass"] = (lambda: OwnViT(build("vit").config), RENAMED["vit"][1])
 
 
 @pytest.mark.parametrize("family", RENAMED)
@@ -120,6 +159,33 @@ def test_a_linear_for_each_expert_as_in_transformers_4(tmp_path, rslora):
         lx.functional(model)(lx.load(tmp_path, model), **batch("mixtral")),
         dense(**batch("mixtral")),
     )
+
+
+def test_experts_with_no_gate_as_nemotron_stored_them():
+    model, state = nemotron().requires_grad_(False), {}
+    dense = copy.deepcopy(model)
+    for name in ("up_proj", "down_proj"):
+        for e, weight in enumerate(getattr(dense.model.layers[1].mixer.experts, name)):
+            a, b = torch.randn(2, weight.shape[1]), torch.randn(weight.shape[0], 2)
+            path = f"backbone.layers.1.mixer.experts.{e}.{name}"
+            state |= {f"{path}.lora_A.weight": a, f"{path}.lora_B.weight": b}
+            weight += 1.5 * b @ a
+    got = lx.functional(model)(lx.load(state, model, alpha=3), **batch("llama"))
+    assert_near(got.logits, dense(**batch("llama")).logits)
+
+
+def test_a_fused_layer_that_transformers_has_cut_in_two(tmp_path):
+    config = T.Dinov2Config(**VISION | {"num_hidden_layers": 1}, use_swiglu_ffn=True)
+    model = T.Dinov2Model(config).eval().requires_grad_(False)
+    model.save_pretrained(tmp_path)  # under the old names, so transformers itself is the oracle
+    weights, path = load_file(tmp_path / "model.safetensors"), "encoder.layer.0.mlp.weights_in"
+    a, b = torch.randn(2, 16), torch.randn(len(weights[f"{path}.weight"]), 2)
+    weights[f"{path}.weight"] = weights[f"{path}.weight"] + 0.1 * b @ a
+    (tmp_path / "tuned").mkdir()
+    save_file(weights, tmp_path / "tuned" / "model.safetensors")
+    tuned = T.Dinov2Model.from_pretrained(tmp_path / "tuned", config=config)
+    adapter = lx.load({f"{path}.lora_A.weight": a, f"{path}.lora_B.weight": b}, model, alpha=0.2)
+    assert_near(lx.functional(model)(adapter, **batch("vit")), tuned(**batch("vit")))
 
 
 @pytest.mark.parametrize("width", [16, 24])

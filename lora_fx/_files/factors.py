@@ -1,5 +1,6 @@
 """A file's `lora_A` and `lora_B` as `Factors` for the layers and parameters of a model."""
 
+import itertools
 import warnings
 
 import torch
@@ -46,6 +47,8 @@ class FactorReader:
                 continue
             if expert := self.names.expert(key):
                 experts.setdefault(expert.key, {})[expert] = f
+            elif pieces := self.names.pieces(key):
+                self._cut(key, f, pieces)
             elif not self.names.exists(key):
                 self.problems.append(self.names.missing.note(key))
             elif key in self.entries:
@@ -182,6 +185,22 @@ class FactorReader:
             root = (values[:rank] / f.scale.abs()).sqrt()
             a0, b0 = root[:, None] * vh[:rank], u[:, :rank] * root * f.scale.sign()
         return f._replace(a=torch.cat([f.a, a0]), b=torch.cat([f.b, -b0], dim=1))
+
+    def _cut(self, key: str, f: Factors, pieces: list[str]) -> None:
+        """The file has one layer for several. Each takes all of `a`, and its rows of the rest."""
+        sizes = [getattr(self.modules[piece], "out_features", 0) for piece in pieces]
+        if sum(sizes) != len(f.b) or self.config.init in ("pissa", "olora"):
+            self.problems.append(
+                f"{key!r} is now {pieces}: expected plain LoRA of {sum(sizes)} rows"
+            )
+            return
+        for piece, end, size in zip(pieces, itertools.accumulate(sizes), sizes, strict=True):
+            rows = slice(end - size, end)
+            magnitude, bias = [None if t is None else t[rows] for t in (f.magnitude, f.bias)]
+            part = f._replace(b=f.b[rows], magnitude=magnitude, bias=bias)
+            if piece in self.entries:
+                self.problems.append(f"{piece!r} is stored twice, under different names")
+            self._place(piece, map_tensors(torch.clone, part), f.a)
 
     def _fuse(self, key: str, parts: dict[Expert, Factors]) -> None:
         """The file has a Linear for each expert. Gate and up go on a block diagonal."""

@@ -19,7 +19,9 @@ _ROLES = {
     "magnitude": rf"lora_magnitude_vector{_NAME}(?:\.weight)?",
     "rows": rf"token_adapter\.trainable_tokens_delta{_NAME}",
 }
-_KEY = re.compile(rf"(?:(?P<path>.*)\.)?(?:{'|'.join(f'(?P<{r}>{p})' for r, p in _ROLES.items())})")
+_KEY = re.compile(
+    rf"(?s)(?:(?P<path>.*)\.)?(?:{'|'.join(f'(?P<{r}>{p})' for r, p in _ROLES.items())})"
+)
 _TRAINING_ONLY = {
     "velora_config": "lora_velora_embed",
     "monteclora_config": "lora_monteclora_sampler",

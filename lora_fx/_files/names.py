@@ -36,6 +36,9 @@ class History(Protocol):
     def expert(self, old: str) -> Expert | None:
         """Where the layer went, if it was one expert's."""
 
+    def pieces(self, old: str) -> list[str]:
+        """The layers that now hold its rows, in order, if it has been cut up."""
+
 
 HISTORY: Hook[[Modules], History] = Hook()
 
@@ -76,6 +79,11 @@ class Names:
         """The place of a path that the model lacks, if it has become part of a stack of experts."""
         found = self.history.expert(path) if self.history and not self.exists(path) else None
         return found if found and self.exists(found.key) else None
+
+    def pieces(self, path: str) -> list[str]:
+        """The layers that now stand for a fused one that the model lacks, such as q, k and v."""
+        found = self.history.pieces(path) if self.history and not self.exists(path) else []
+        return found if all(piece in self.modules for piece in found) else []
 
     def _unwrapped(self, path: str) -> str:
         """Without DDP's prefix, unless the model has a child of that name."""

@@ -22,6 +22,7 @@ _PARTS = (
     ("language_model.model.", "model.language_model."),
     ("language_model.lm_head", "lm_head"),
     ("vision_tower.vision_model.", "model.vision_tower."),
+    ("model.vision_tower.vision_model.", "model.vision_tower."),
     ("vision_model.", ""),
     ("text_model.", ""),
     *[
@@ -30,6 +31,12 @@ _PARTS = (
     ],
 )
 _STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
+_CUTTING_ROWS = ([("Chunk", 0)], [("Split", 0)])
+_EXPERT_PARTS = {
+    **dict.fromkeys(("w1", "gate_proj"), ("gate_up_proj", 0, 2)),
+    **dict.fromkeys(("w3", "up_proj"), ("gate_up_proj", 1, 2)),
+    **dict.fromkeys(("w2", "down_proj"), ("down_proj", 0, 1)),
+}
 
 
 class _Conversions:
@@ -65,7 +72,21 @@ class _Conversions:
             if index and pattern and [type(op).__name__ for op in step.operations] in _STACKING:
                 parts = step.source_patterns
                 return Expert(fused, int(index[1]), parts.index(pattern), len(parts))
-        return None
+        # An adapter may spell its experts as another family's checkpoints do.
+        if not index or (name := key[index.end() :].removesuffix(".weight")) not in _EXPERT_PARTS:
+            return None
+        stack, part, count = _EXPERT_PARTS[name]
+        return Expert(f"{key[: index.start()]}.experts.{stack}", int(index[1]), part, count)
+
+    def pieces(self, old: str) -> list[str]:
+        key = self._renamed(f"{old}.weight")
+        for step in self.converters:
+            first, pattern = step.rename_source_key(key)
+            cuts = [(type(op).__name__, getattr(op, "dim", None)) for op in step.operations]
+            if pattern and cuts in _CUTTING_ROWS:
+                before, _, after = first.rpartition(step.target_patterns[0])
+                return [(before + t + after).removesuffix(".weight") for t in step.target_patterns]
+        return []
 
 
 @HISTORY.register
