@@ -25,6 +25,7 @@ from zoo import STACK, batch, build
 import lora_fx as lx
 from lora_fx._files import finding
 from lora_fx.testing import assert_near, randomized, strategies
+from lora_fx.testing._blocks import Chain
 
 FP32 = (torch.float32,)
 
@@ -388,6 +389,19 @@ def test_a_registered_kind_of_layer_is_saved_with_a_warning(tmp_path):
     assert output(tmp_path, model) == 3
 
 
+def test_save_warns_where_peft_would_adapt_the_wrong_layers(tmp_path):
+    layer = unit()
+    conv, attention = T.pytorch_utils.Conv1D(2, 2), nn.MultiheadAttention(2, 1)
+    for layers, options, message in [
+        ([layer, layer], {}, "'0' has a second name"),
+        ([nn.Embedding(3, 1), chain()], {"full": lambda path, _: path == "0"}, "'1.0' for '0'"),
+        ([attention, conv], {"targets": ["0", "1"]}, "transposes"),
+    ]:
+        model = nn.Sequential(*layers).requires_grad_(False)
+        with pytest.warns(lx.LoraWarning, match=message):
+            lx.save(lx.init(model, **options), tmp_path)
+
+
 def is_plain(module):
     """PEFT knowingly differs on a layer whose weight is read, or that has its own forward."""
     return type(module).__name__ not in ("Bypass", "Halved")
@@ -396,12 +410,14 @@ def is_plain(module):
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @settings(max_examples=50)
 @given(data=st.data())
-def test_peft_runs_what_is_saved_without_a_warning(tmp_path, data):
+def test_peft_runs_what_is_saved_without_a_warning(tmp_path, monkeypatch, data):
+    # The kit's chain tells its layers by class, and PEFT's wrappers have other classes.
+    monkeypatch.setattr(Chain, "forward", lambda self, x: nn.Sequential(*self.layers)(x))
     model, x = data.draw(
         strategies.models(FP32).filter(lambda m: all(map(is_plain, m[0].modules())))
     )
     adapter = derived(data, data.draw(st.sampled_from(("made", "aligned"))), model, tmp_path)
-    if not save_for_us(adapter, tmp_path, uniform=data.draw(st.booleans())):
+    if not save_for_us(adapter, tmp_path, model=model, uniform=data.draw(st.booleans())):
         theirs = peft.PeftModel.from_pretrained(copy.deepcopy(model), tmp_path)
         for layer in theirs.modules():  # the model reads this, and PEFT's wrapper hides it
             if isinstance(layer, peft.tuners.lora.LoraLayer):

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 # Text files to put beside an adapter, by name, where the folder has none of that name.
 COMPANIONS: Hook[[Origin], Mapping[str, str]] = Hook()
-# Why PEFT will refuse files that are in its format, and that other readers can run.
+# Why PEFT cannot run files that are in its format, and that other readers may be able to.
 READER_PROBLEMS: Hook[[Encoded], Sequence[str]] = Hook()
 
 
@@ -113,7 +113,7 @@ def write(encoded: Encoded, folder: Path) -> None:
         ) from error
     refused = [*encoded.obstacles, *(p for found in READER_PROBLEMS.each(encoded) for p in found)]
     if refused:
-        title = "saved, and lx.load opens it; but PEFT will refuse this adapter"
+        title = "saved, and lx.load opens it; but PEFT will refuse this adapter or run it wrongly"
         warnings.warn(listing(title, refused), LoraWarning, stacklevel=3)
 
 

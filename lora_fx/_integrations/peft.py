@@ -10,8 +10,10 @@ from .._files.config import type_problem
 from .._files.encode import Encoded
 from .._files.save import READER_PROBLEMS
 from .._files.source import LIVE_ADAPTER, Source
+from .._model.describe import suffixes
 from .._model.owned import owned_copy
 from .._model.tree import is_a, walk
+from .._value.entries import Tokens
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -31,6 +33,31 @@ def _banned(encoded: Encoded) -> list[str]:
         f"{key!r}: PEFT bans this layer in a {family} model; lx.init(exclude=) leaves it out"
         for key in encoded.factors
         if family in _MAMBAS and key.rpartition(".")[2] in _BANNED_IN_MAMBAS
+    ]
+
+
+@READER_PROBLEMS.register
+def _misplaced(encoded: Encoded) -> list[str]:
+    """PEFT swaps a module at one path, and finds all but low-rank layers by their paths' ends."""
+    by_ending = {*encoded.whole, *(k for k, e in encoded.entries.items() if isinstance(e, Tokens))}
+    shared = [key for key in encoded.origin.shared if key in encoded.entries]
+    others = [*encoded.origin.lookalikes, *encoded.factors] if by_ending else []
+    return [
+        f"{key!r} has a second name in the model, which PEFT leaves unadapted" for key in shared
+    ] + [
+        f"PEFT takes {path!r} for {ending!r}, which has token rows or is trained whole"
+        for path in others
+        for ending in by_ending.intersection(suffixes(path)[1:])
+    ]
+
+
+@READER_PROBLEMS.register
+def _transposed(encoded: Encoded) -> list[str]:
+    """PEFT has one `fan_in_fan_out`, which it corrects for each layer except this kind."""
+    return [
+        f"{key!r}: with Conv1D layers in the adapter, PEFT transposes this one's update too"
+        for key, site in encoded.sites.items()
+        if site.kind == "attention_out" and encoded.config["fan_in_fan_out"]
     ]
 
 

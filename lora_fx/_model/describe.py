@@ -1,5 +1,6 @@
 """What a file needs to know of a model, and an adapter's tensors do not say."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -33,13 +34,17 @@ def describe(model: nn.Module, entries: Mapping[str, Entry], full: Iterable[str]
             sites[key] = Site(rule.name, tuple(getattr(module, "kernel_size", ())))
             if not isinstance(module, _STANDARD) and rule.name != "transposed":
                 custom.append(key)
-    lookalikes = [p for p in modules if p not in sites and any(s in sites for s in suffixes(p))]
+    whole = tuple(full)
+    adapted = {*sites, *whole}
+    lookalikes = [p for p in modules if p not in adapted and adapted.intersection(suffixes(p))]
+    places = Counter(id(child) for m in model.modules() for child in m._modules.values())
     return replace(
         IDENTITY.first(unwrap(model)) or Origin(),
         sites=sites,
-        full=tuple(full),
+        full=whole,
         lookalikes=tuple(lookalikes),
         custom=tuple(custom),
+        shared=tuple(key for key in sites if key in modules and places[id(modules[key])] > 1),
     )
 
 

@@ -27,6 +27,7 @@ class Origin:
     base_class: tuple[str, str] | None = None  # the module that defines it, and its name
     family: str | None = None  # the model's type, as its library names it
     custom: tuple[str, ...] = ()  # the adapted layers of a kind that lx.register added
+    shared: tuple[str, ...] = ()  # the adapted layers that the model holds in two places
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Origin)
@@ -47,4 +48,5 @@ def joined(origins: list[Origin]) -> Origin:
         base_class=next((o.base_class for o in origins if o.base_class), None),
         family=next((o.family for o in origins if o.family), None),
         custom=tuple(sorted({path for o in origins for path in o.custom})),
+        shared=tuple(sorted({path for o in origins for path in o.shared})),
     )

@@ -2,14 +2,14 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._distributed.gather import gather
 from ..._errors import FileError, MismatchError, listing
@@ -28,19 +28,27 @@ _MARK = {"format": "pt", "lora_fx": "resume"}
 # from_pretrained would take the file above in place of any of these, and so find no weights.
 _OTHER_WEIGHTS = (INDEX, *PICKLED)
 
+if TYPE_CHECKING:
+    from torch.nn.modules.module import _IncompatibleKeys
 
-class Pretrained:
+    _Base = nn.Module
+else:  # the class of the model comes after this one among the bases
+    _Base = object
+
+
+class Pretrained(_Base):
     """Mixed into the class of a bound transformers model."""
 
     # Trainer refuses to train a quantized model unless this says that it has an adapter.
     _hf_peft_config_loaded = True
+    _lora_fx_adapter_from: Callable[[Mapping[str, Tensor]], object]
 
     def save_pretrained(
-        self: Any,
+        self,
         save_directory: str | os.PathLike[str],
         is_main_process: bool = True,
         state_dict: Mapping[str, Tensor] | None = None,
-        **_: Any,
+        **_: object,
     ) -> None:
         """Write the adapter in PEFT's format, and again under its own names for `Trainer`."""
         folder = Path(os.path.expanduser(save_directory))
@@ -66,10 +74,10 @@ class Pretrained:
         mark_as_adapter(Path(output_dir))
 
     def load_state_dict(
-        self: Any, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
+        self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
+    ) -> "_IncompatibleKeys":
         """As usual; but given only an adapter's tensors, it needs all of them and no others."""
-        load = super().load_state_dict  # type: ignore[misc]
+        load: Callable[..., _IncompatibleKeys] = super().load_state_dict
         if not state_dict or len(_slots_of(state_dict)) < len(state_dict):
             return load(state_dict, strict, assign)
         odd = sorted(_slots_of(self.state_dict()).keys() ^ state_dict.keys())
