@@ -1,9 +1,9 @@
 """The public names, which `lora_fx` loads on first use."""
 
 from ._bind.bind import bind
+from ._bind.slots import Slots
 from ._call.blocks import compile_blocks
 from ._call.functional import functional
-from ._call.slots import Slots
 from ._check.check import Report, check
 from ._distributed.distribute import TrainingState, distribute
 from ._distributed.gather import gather

@@ -6,10 +6,10 @@ from types import ModuleType
 
 _MOVED = {
     "_apply": {},
-    "_apply.bound": {"Binding": "_bind.bound.Binding"},
+    "_apply.bound": {"Binding": "_bind.binding.Binding"},
     "_apply.functional": {"_rebuild": "_call.functional._rebuild"},
     "_apply.plan": {"Plan": "_call.plan.Plan"},
-    "_apply.slots": {"Slots": "_call.slots.Slots"},
+    "_apply.slots": {"Slots": "_bind.slots.Slots"},
     "_tools": {},
     "_tools.bank": {"Bank": "_many.bank.Bank"},
     "_tools.bind": {"_blank": "_bind.bind._blank"},

@@ -1,7 +1,6 @@
 """Compiling: the switch is never missed, and nothing recompiles that need not."""
 
 import io
-import weakref
 
 import pytest
 import torch
@@ -141,7 +140,7 @@ def test_after_a_graph_break(reentrant, bind):
 
     @torch.compiler.disable
     def look():
-        seen.append(type(original().first))
+        seen.append("forward" in original)
 
     def run(m, x):
         for layer in (m.first, m.second):
@@ -150,7 +149,7 @@ def test_after_a_graph_break(reentrant, bind):
         return x
 
     model, x = Wrapper(run, first=unit(), second=unit()), one().requires_grad_()
-    original, p, q = weakref.ref(model), P("first", "second"), Q("first", "second")
+    original, p, q = vars(model.first), P("first", "second"), Q("first", "second")
     if bind:
         p, q = lx.bind(model, p), lx.bind(model, q)
         outputs = [torch.compile(bound, backend="aot_eager")(x) for bound in (p, q)]
@@ -162,7 +161,7 @@ def test_after_a_graph_break(reentrant, bind):
     assert [y.item() for y in outputs] == [9, 49]
     sum(outputs).backward()
     assert [t.grad.item() for t in p + q] == [6, 3, 6, 3, 21, 14, 21, 14]
-    assert set(seen) == {nn.Linear}
+    assert set(seen) == {False}
 
 
 def test_changes_to_the_model_after_compiling_are_seen():

@@ -74,8 +74,9 @@ def test_loading_into_a_bound_model(assign, expected):
     assert model(one()).item() == expected
 
 
-def test_sharing_a_layer_afterwards_needs_a_new_function():
+def test_a_layer_that_is_shared_afterwards_is_adapted_in_both_places():
     model = chain(2)
     forward = lx.functional(model)
+    assert forward(P(), one()).item() == 3
     model[1] = model[0]
-    assert (forward(P(), one()).item(), lx.functional(model)(P(), one()).item()) == (3, 9)
+    assert (forward(P(), one()).item(), compiled(forward)(P(), one()).item()) == (9, 9)

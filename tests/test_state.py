@@ -10,7 +10,6 @@ import pytest
 import torch
 from scalars import P, Q, Wrapper, chain, compiled, grads, one, unit
 from torch import nn
-from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from zoo import batch, build
 
@@ -145,24 +144,6 @@ def test_a_parent_that_reads_the_weight(backend):
         assert forward(p, one()).item() == 3
 
 
-def test_a_weight_in_a_custom_function_never_loses_its_gradient_silently():
-    class Product(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, weight):
-            ctx.save_for_backward(x)
-            return F.linear(x, weight)
-
-        @staticmethod
-        def backward(ctx, grad):
-            return None, grad.T @ ctx.saved_tensors[0]
-
-    model = Wrapper(lambda m, x: Product.apply(x, m.child.weight), child=unit())
-    y = lx.functional(model)(P("child"), one())
-    assert y.item() == 3
-    with pytest.raises(RuntimeError, match="invalid gradient"):
-        y.backward()
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("targets", ["linear1", "out_proj", "self_attn", "layers.1.linear2"])
 def test_the_transformer_fast_path_does_not_skip_the_adapter(targets, backend):
@@ -232,11 +213,11 @@ def test_a_layers_replaced_forward_is_run_or_refused():
         lx.functional(model)(lx.init(model, None, full="0"), one())
 
 
-def test_a_forward_that_cannot_be_redirected_is_refused():
+def test_a_forward_that_leaves_the_model_aside_warns():
     model = chain()
     model.forward = torch.neg
-    with pytest.raises(lx.UnsupportedError, match="forward replaced"):
-        lx.functional(model)(P(), one())
+    with pytest.warns(lx.LoraWarning, match="reached none"):
+        assert lx.functional(model)(P(), one()).item() == -1
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -18,8 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 import lora_fx as lx
 from lora_fx._model.tree import unwrap
+from lora_fx._torch import dynamo, tensors
 from lora_fx._torch import modules as _torch
-from lora_fx._torch import tensors
 from lora_fx.testing import max_graphs
 
 PACKAGE = Path(lx.__file__).parent
@@ -63,7 +63,7 @@ def test_dynamo_does_not_replay_a_swap_that_was_undone():
 
 
 def test_a_marked_function_is_inlined_but_starts_no_graph():
-    double = _torch.never_a_graph(callees=True)(lambda x: 2 * x)
+    double = dynamo.never_a_graph(callees=True)(lambda x: 2 * x)
 
     def broken(x):
         try:

@@ -1,74 +1,101 @@
 """`lx.bind`: builds a bound model, and the classes that its modules take."""
 
 import functools
-import inspect
-import itertools
-from typing import Any
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, cast
 
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.utils import parametrize
 
 from .._call.functional import Value, require_value
-from .._call.layer import INNER
 from .._call.plan import Plan
-from .._call.slots import Slots, as_parameters
 from .._distributed.gather import is_distributed
 from .._errors import UnsupportedError
-from .._integrations.transformers.bound import Pretrained
+from .._hooks import Hook, load_integrations
 from .._layers.dense import changed_names
 from .._layers.rules import rule_of
+from .._model.copies import redirect
 from .._model.fit import require_fit
 from .._model.owned import owned_copy
+from .._model.references import References
 from .._model.row_axes import RowAxis
-from .._model.tree import SLOTS, is_sharded, is_under, owner, unwrap, walk
-from .._torch.constant import with_own_code
+from .._model.tree import SLOTS, Modules, is_spread, owner, unwrap, walk
 from .._torch.modules import COMPILED
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Tied, unpack
 from .._value.selection import Selection
-from .bound import Binding, Bound, Entrance, is_entrance
+from .binding import Binding
+from .bound import Bound
+from .entrance import Entrance, entering_methods
+from .slots import Slots, as_parameters
 
-_NUMBERS = itertools.count()
+# A class to mix into a bound model of this class, with what its library expects of a model.
+ROOT_MIXIN: Hook[[type], type] = Hook()
+# The same for any module inside a bound model that is adapted or above an adapted layer.
+INNER_MIXIN: Hook[[type], type] = Hook()
 
 
 def bind(model: nn.Module, adapter: Value, *, row_axis: RowAxis = None) -> Any:
-    """A new module that runs `model` with `adapter`. Its call and `generate` take `enabled=`.
+    """A new module that runs a model with an adapter, for code that wants an `nn.Module`.
 
-    It shares storage with both, and nothing else. Only the adapter is trainable in it.
+    Args:
+        model: The base. It is not changed, and shares only its storage with the result.
+        adapter: An `Adapter`, a selection from a bank, or None. It too shares its storage.
+        row_axis: As for `lx.functional`.
+
+    Returns:
+        A module of the model's class in which only the adapter is trainable. It has `.adapter`,
+        and its call, its submodules and `generate` take `enabled=`.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 3)).requires_grad_(False)
+        >>> bound = lx.bind(model, lx.init(model))
+        >>> [name for name, p in bound.named_parameters() if p.requires_grad]
+        ['0.lora_fx.a', '0.lora_fx.b']
+        >>> torch.equal(bound(torch.ones(4), enabled=False), model(torch.ones(4)))
+        True
     """
     require_value(adapter)
-    binding = Binding(Plan(model, row_axis), adapter)
-    if any(is_sharded(module) for module in model.modules()):
+    originals = dict(walk(model))
+    if is_spread(model):
         raise UnsupportedError(
             "the model is already sharded: bind it first and shard the result, or use lx.functional"
         )
-    if any(isinstance(module, Entrance) for module in model.modules()):
+    if any(isinstance(module, Entrance) for module in originals.values()):
         raise UnsupportedError("the model is already bound: bind the original model instead")
     if isinstance(adapter, Adapter) and any(map(is_distributed, adapter.tensors)):
         raise UnsupportedError(
-            "a bound model is distributed by DDP or FSDP: bind a plain adapter and wrap the result"
+            "a bound model is distributed by its wrapper: bind a plain adapter and wrap the result"
         )
     entries = {} if adapter is None else unpack(adapter.layout, adapter.tensors)
     require_fit(model, entries, int(isinstance(adapter, Selection)))
 
+    binding = Binding(Plan(model, row_axis), adapter, originals)
     outer = owned_copy(model, requires_grad=lambda _: False)
     modules = dict(walk(outer))
     # Tells apart models of one class, which should not share a recompile limit.
     structure = hash(tuple((name, p.shape) for name, p in outer.named_parameters()))
-    adapted = _add_slots(modules, entries, binding)
-    for path, module in modules.items():
-        below = tuple(p[len(path) :].lstrip(".") for p in adapted if is_under(p, path))
-        if not isinstance(module, Entrance) and (not path or is_entrance(module, below)):
-            state = vars(module)
-            state.update(_lora_fx_binding=binding, _lora_fx_path=path, _lora_fx_below=below)
-            if "forward" in state:
-                state[INNER] = state.pop("forward")
-            module.__class__ = _entrance_class(module.__class__, None if path else structure)
+    _add_slots(modules, entries, binding)
+    kept_methods = methods_held(outer)
+    for path, below in _adapted_below(modules).items():
+        module = modules[path]
+        if not isinstance(module, Entrance):
+            vars(module).update(_lora_fx_binding=binding, _lora_fx_path=path, _lora_fx_below=below)
+            # A parametrized layer's class is its own and holds it, so no cache may keep that one.
+            make = _make_class if parametrize.is_parametrized(module) else _entrance_class
+            module.__class__ = make(type(module), None if path else structure)
+    _rebind_methods(outer, kept_methods)
+    for module in modules.values():
+        if isinstance(module, Entrance) and "forward" in vars(module):
+            module.forward = vars(module)["forward"]  # setting it makes it enter
     root = unwrap(outer)
+    # Dynamo starts a graph at the first frame it meets, which has to be one that enters.
     return type(outer)(root, outer.dynamo_ctx) if COMPILED in outer._modules else root
 
 
-def _add_slots(modules: dict[str, Any], entries: dict[str, Entry], binding: Binding) -> list[str]:
-    """Give each adapted module its `Slots`, and return those modules' paths."""
+def _add_slots(modules: Modules, entries: dict[str, Entry], binding: Binding) -> None:
+    """Give each adapted module its `Slots`."""
     held = {key: as_parameters(entry) for key, entry in entries.items()}
     parts: dict[str, dict[str, Entry]] = {}
     tied: dict[str, list[str]] = {}
@@ -82,34 +109,74 @@ def _add_slots(modules: dict[str, Any], entries: dict[str, Entry], binding: Bind
         else:
             binding.keys[key] = path, name
         parts.setdefault(path, {})[name] = held[entry.source] if isinstance(entry, Tied) else entry
+    in_bank = binding.selection is not None and not binding.is_computed
     for path, own in parts.items():
         module = modules[path]
-        slots = Slots(own, tuple(tied.get(path, ())), changed_names(rule_of(module), own))
+        slots = Slots(own, tuple(tied.get(path, ())), changed_names(rule_of(module), own), in_bank)
         module._modules[SLOTS] = slots.train(module.training)
-    return sorted(parts)
 
 
-def _forward(self: Entrance, *args: Any, enabled: bool | Tensor = True, **kwargs: Any) -> Any:
-    return self._lora_fx_enter(enabled, args, kwargs)
+def _adapted_below(modules: Modules) -> dict[str, tuple[str, ...]]:
+    """For the root and each module at or above an adapted one: the paths from it to those."""
+    below: dict[str, dict[int, str]] = {"": {}}
+    for path, module in modules.items():
+        names = path.split(".") if path else []
+        for depth in range(len(names) + 1) if SLOTS in module._modules else ():
+            found = below.setdefault(".".join(names[:depth]), {})
+            found.setdefault(id(module), ".".join(names[depth:]))
+    return {
+        path: tuple(found.values())
+        for path, found in below.items()
+        # A container that cannot be called, such as a ModuleList, is no way in.
+        if not path or _has_forward(modules[path]) or "" in found.values()
+    }
 
 
-@functools.cache
-def _entrance_class(cls: Any, structure: int | None) -> Any:
+def _has_forward(module: nn.Module) -> bool:
+    return "forward" in vars(module) or type(module).forward is not nn.Module.forward
+
+
+def methods_held(model: nn.Module) -> list[MethodType]:
+    """The bound methods of modules that the model keeps, as in `self.step = self.fc.forward`."""
+    methods = [value for value in References([model]).objects.values() if type(value) is MethodType]
+    return [method for method in methods if isinstance(method.__self__, nn.Module)]
+
+
+def _rebind_methods(model: nn.Module, methods: list[MethodType]) -> None:
+    """They were taken before the modules changed class, so they would not enter."""
+    entering = {}
+    for method in methods:
+        module, name = method.__self__, getattr(method, "__name__", "")
+        if isinstance(module, Entrance) and method.__func__ is getattr(
+            module._lora_fx_class, name, None
+        ):
+            function = getattr(type(module), name)
+            if function is not method.__func__:
+                entering[id(method)] = MethodType(function, module)
+    if entering:
+        redirect(model, entering, in_place=True)
+
+
+def _make_class(cls: type[nn.Module], structure: int | None) -> type[nn.Module]:
     """`cls` as an entrance; as the root, if `structure` is given."""
-    mixins: tuple[type, ...] = (Entrance,) if structure is None else (Bound,)
-    if structure is not None and any(c.__name__ == "PreTrainedModel" for c in cls.__mro__):
-        mixins = (Pretrained, Bound)
-    forward = with_own_code(_forward, f"bound_{next(_NUMBERS)}")
-    # transformers passes inputs by forward's signature, and finds things by the class's name.
-    forward.__signature__ = inspect.signature(cls.forward)
-    made = type(cls)(cls.__name__, (*mixins, cls), {"forward": forward})
-    made.__module__, made.__qualname__ = cls.__module__, cls.__qualname__
-    made._lora_fx_class = cls
-    made.__reduce_ex__ = lambda self, _: (_blank, (cls, structure), self.__getstate__())
-    if structure is not None and hasattr(cls, "generate"):
-        made.generate = Bound._lora_fx_generate
-    return made
+    is_root = structure is not None
+    mixins = (*ROOT_MIXIN.each(cls), Bound) if is_root else (*INNER_MIXIN.each(cls), Entrance)
+    overridden = {name for mixin in mixins[:-1] for name in dir(mixin) if name not in dir(object)}
+    methods = {k: v for k, v in entering_methods(cls, is_root).items() if k not in overridden}
+    members = {
+        **methods,
+        # Libraries look a model up by the name of its class.
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        "_lora_fx_class": cls,
+        "__reduce_ex__": lambda self, _: (_blank, (cls, structure), self.__getstate__()),
+    }
+    return cast(Callable[..., type[nn.Module]], type(cls))(cls.__name__, (*mixins, cls), members)
 
 
-def _blank(cls: type, structure: int | None) -> Any:
+_entrance_class = functools.cache(_make_class)
+
+
+def _blank(cls: type[nn.Module], structure: int | None) -> nn.Module:
+    load_integrations()
     return object.__new__(_entrance_class(cls, structure))

@@ -1,20 +1,30 @@
 """`lx.compile_blocks`: compile a deep or sharded model one block at a time."""
 
-from typing import Any
-
 from torch import nn
 
 from .._errors import TargetError
 from .._model.targets import Targets, matching
-from .._model.tree import is_under, walk
+from .._model.tree import Modules, is_under, walk
 
 
-def compile_blocks(model: nn.Module, blocks: Targets | None = None, **options: Any) -> list[str]:
-    """Call `block.compile(**options)` on each repeated block, and return their paths.
+def compile_blocks(model: nn.Module, blocks: Targets | None = None, **options: object) -> list[str]:
+    """Compile a model one repeated block at a time. Then call `lx.functional(model)` uncompiled.
 
-    Blocks that are alike share their graphs, so compile time stops growing with depth. By default
-    the blocks are the members of the outermost `ModuleList`s that repeat one class. This changes
-    `model` just as `Module.compile` does; then call `lx.functional(model)` uncompiled.
+    Blocks that are alike share their graphs, so compile time stops growing with depth.
+
+    Args:
+        model: It is changed, just as `Module.compile` changes a module.
+        blocks: The modules to compile, named as `lx.init`'s targets are. By default they are the
+            members of the outermost `ModuleList`s that repeat one class.
+        **options: Passed to `torch.compile`.
+
+    Returns:
+        The paths of the blocks.
+
+    Example:
+        >>> model = nn.Sequential(*[nn.Sequential(nn.Linear(4, 4)) for _ in range(2)])
+        >>> lx.compile_blocks(model, fullgraph=True)
+        ['0', '1']
     """
     modules = dict(walk(model))
     paths = _repeated(modules) if blocks is None else matching(modules, blocks, "blocks")
@@ -25,7 +35,7 @@ def compile_blocks(model: nn.Module, blocks: Targets | None = None, **options: A
     return paths
 
 
-def _repeated(modules: dict[str, Any]) -> list[str]:
+def _repeated(modules: Modules) -> list[str]:
     members: dict[str, list[str]] = {}
     for path in filter(None, modules):
         members.setdefault(path.rpartition(".")[0], []).append(path)

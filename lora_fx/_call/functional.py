@@ -2,30 +2,32 @@
 
 import itertools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch import distributed as dist
 
-from .._distributed.gather import gather, is_distributed
-from .._errors import OptionError, UnsupportedError
+from .._distributed.gather import gather
+from .._errors import OptionError
+from .._hooks import load_integrations
 from .._model.row_axes import RowAxis
-from .._model.tree import is_sharded, locate
 from .._torch.constant import constant, with_own_code
-from .._torch.modules import fsdp_marks, keep_fsdp_marks, never_a_graph
+from .._torch.dynamo import never_a_graph
 from .._value.adapter import Adapter
 from .._value.entries import unpack, untied
 from .._value.selection import Selection
+from .call import Call
+from .engine import Args, Kwargs, run, run_base
 from .plan import Plan
+from .requirements import require_averaged_gradients, require_independent_rows
 from .routing import is_off, make_route
-from .view import Graft
 
 Value = Adapter | Selection | None
 
 
 class Functional(nn.Module):
-    """`forward(adapter, *args, enabled=True, **kwargs)`. A module, so `torch.export` takes it."""
+    """What `lx.functional` returns. It is a module so that `torch.export` takes it."""
 
     def __init__(self, model: nn.Module, row_axis: RowAxis, synced: bool) -> None:
         super().__init__()
@@ -33,74 +35,100 @@ class Functional(nn.Module):
         self.model, self.row_axis, self.synced = model, row_axis, synced
 
     def forward(
-        self, adapter: Value, /, *args: Any, enabled: bool | Tensor = True, **kwargs: Any
+        self, adapter: Value, /, *args: object, enabled: bool | Tensor = True, **kwargs: object
     ) -> Any:
+        """The model's output on `args` and `kwargs`, with the adapter."""
+        return self._apply_adapter(adapter, enabled, _call, args, kwargs)
+
+    def generate(
+        self, adapter: Value, /, *args: object, enabled: bool | Tensor = True, **kwargs: object
+    ) -> Any:
+        """The model's `generate`, with the adapter in every step and no bound model to build."""
+        if not hasattr(self.model, "generate"):
+            raise OptionError(f"a {type(self.model).__name__} has no generate method")
+        return self._apply_adapter(adapter, enabled, _generate, args, kwargs)
+
+    @never_a_graph(callees=False)
+    def _apply_adapter(
+        self,
+        adapter: Value,
+        enabled: bool | Tensor,
+        method: Callable[..., object],
+        args: Args,
+        kwargs: Kwargs,
+    ) -> object:
         require_value(adapter)
         if is_off(enabled) or adapter is None:
-            return _base_call(self.model, args, kwargs)
+            return run_base(self.model, method, args, kwargs)
         if isinstance(adapter, Adapter):
             adapter = gather(adapter)
-        tensors = dict(zip(_slot_names(len(adapter.tensors)), adapter.tensors, strict=True))
-        call = _Call(self, adapter, enabled)
-        return torch.func.functional_call(call, tensors, args, kwargs, tie_weights=False)
+        else:
+            adapter.require_fresh()
+        tensors = dict(zip(_numbers(len(adapter.tensors)), adapter.tensors, strict=True))
+        holder = _Holder(self, adapter, enabled, method)
+        return torch.func.functional_call(holder, tensors, args, kwargs, tie_weights=False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _rebuild, (self.model, self.row_axis, self.synced)
 
 
-class _Call(nn.Module):
-    """The model plus an empty slot for each of the adapter's tensors, for one call.
+class _Holder(nn.Module):
+    """A module for one call, with an empty buffer for each of the adapter's tensors.
 
-    `functional_call` fills the slots and empties them on return. It never gets the model itself:
+    `functional_call` fills the buffers and empties them on return. It never gets the model itself:
     other threads share that, and a checkpoint runs it again after the call has returned.
     """
 
-    def __init__(self, owner: Functional, adapter: Adapter | Selection, enabled: bool | Tensor):
+    state: tuple[Functional, Adapter | Selection, bool | Tensor, Callable[..., object]]
+
+    def __init__(
+        self,
+        owner: Functional,
+        adapter: Adapter | Selection,
+        enabled: bool | Tensor,
+        method: Callable[..., object],
+    ) -> None:
         super().__init__()
-        state = {"owner": owner, "adapter": adapter, "enabled": enabled}
-        object.__setattr__(self, "state", state)
-        object.__setattr__(self, "_buffers", dict.fromkeys(_slot_names(len(adapter.tensors))))
+        object.__setattr__(self, "state", (owner, adapter, enabled, method))
+        object.__setattr__(self, "_buffers", dict.fromkeys(_numbers(len(adapter.tensors))))
 
     @never_a_graph(callees=False)
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._graft(args, kwargs).run(_call, args, kwargs)
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return run(self._describe(args, kwargs), self.state[3], args, kwargs)
 
     @never_a_graph(callees=True)
-    def _graft(self, args: Any, kwargs: Any) -> Graft:
-        state: Any = self.state
-        owner, adapter = state["owner"], state["adapter"]
-        tensors: Any = tuple(self._buffers.values())
+    def _describe(self, args: Args, kwargs: Kwargs) -> Call:
+        owner, adapter, enabled, method = self.state
+        tensors = [tensor for tensor in self._buffers.values() if tensor is not None]
+        selection = adapter if isinstance(adapter, Selection) else None
+        per_example, generating = (
+            selection is not None and selection.ids is None,
+            method is _generate,
+        )
         training = False
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and not generating:
             training = any(t.requires_grad for t in tensors)
-            if training and not owner.synced and dist.is_available() and dist.is_initialized():
-                _require_distributed(owner.model, adapter)
-        if isinstance(adapter, Selection) and adapter.ids is None:
-            _require_no_batch_statistics(owner.model, owner.plan)
-        route = make_route(*choice(adapter), state["enabled"], training, (args, kwargs))
-        entries = untied(unpack(adapter.layout, tensors))
-        return Graft(owner.model, owner.plan, tuple(entries), entries, route)
+            if training and not owner.synced and not per_example:
+                require_averaged_gradients(owner.model, tensors)
+        if per_example:
+            require_independent_rows(owner.model, owner.plan)
+        inputs = args, kwargs
+        route = make_route(selection, enabled, inputs, training=training, generating=generating)
+        return Call(owner.model, owner.plan, route, untied(unpack(adapter.layout, tensors)))
 
 
 @never_a_graph(callees=False)
-def _call(model: nn.Module, args: Any, kwargs: Any) -> Any:
+def _call(model: nn.Module, /, *args: object, **kwargs: object) -> object:
     return model(*args, **kwargs)
 
 
 @never_a_graph(callees=False)
-def _base_call(model: nn.Module, args: Any, kwargs: Any) -> Any:
-    marks = []
-    try:  # as in `Graft.run`, a graph break sends all of this to eager
-        if not torch.compiler.is_compiling():
-            marks = fsdp_marks(model)
-        return model(*args, **kwargs)
-    finally:
-        if marks:
-            keep_fsdp_marks(marks)
+def _generate(model: nn.Module, /, *args: object, **kwargs: object) -> object:
+    return getattr(model, "generate")(*args, **kwargs)  # noqa: B009
 
 
 @constant
-def _slot_names(count: int) -> tuple[str, ...]:
+def _numbers(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
@@ -111,55 +139,33 @@ def require_value(adapter: object) -> None:
         )
 
 
-def choice(adapter: Adapter | Selection) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """A selection's first tensor, ids and strength, as `make_route` takes them."""
-    if isinstance(adapter, Selection):
-        return adapter.tensors[0], adapter.ids, adapter.strength
-    return None, None, None
-
-
-def _require_no_batch_statistics(model: nn.Module, plan: Plan) -> None:
-    for path in plan.batch_norms:
-        norm = locate(model, path)
-        if norm.training or not norm.track_running_stats:
-            raise UnsupportedError(
-                f"{path!r} normalises over the batch, so rows affect each other and have no "
-                "gradients of their own: put it in eval mode, or use a group or layer norm"
-            )
-
-
-def _require_distributed(model: nn.Module, adapter: Adapter | Selection) -> None:
-    """Over a sharded base, every leaf behind the adapter must have its gradient averaged."""
-    per_example = isinstance(adapter, Selection) and adapter.ids is None
-    if per_example or dist.get_world_size() == 1 or not any(map(is_sharded, model.modules())):
-        return
-    local = any(t.requires_grad and t.is_leaf for t in adapter.tensors)
-    nodes, seen = [t.grad_fn for t in adapter.tensors], set()
-    while nodes and not local:
-        node = nodes.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            local = hasattr(node, "variable") and not is_distributed(node.variable)
-            nodes += [parent for parent, _ in node.next_functions]
-    if local:
-        raise UnsupportedError(
-            "the base is sharded but this trainable adapter is local to each rank, so the ranks "
-            "would drift apart. Use lx.distribute(adapter, mesh), or lx.functional(model, "
-            "synced=True) if something else averages its gradients"
-        )
-
-
+# Each model gets a class whose forward has its own code, and so its own recompile limit.
 _CLASSES: weakref.WeakKeyDictionary[nn.Module, type[Functional]] = weakref.WeakKeyDictionary()
 _NUMBERS = itertools.count()
 
 
 def functional(model: nn.Module, *, row_axis: RowAxis = None, synced: bool = False) -> Functional:
-    """Return `forward(adapter, /, *args, enabled=True, **kwargs)`, which runs `model` adapted.
+    """Turn a model into a function of its adapter. The model is never changed.
 
-    `enabled` is a bool (a graph each), or a bool tensor of one value or one per row.
-    `row_axis` says where layers keep the batch's rows, for a model whose layout is not known:
-    0, 1 (time first), or a mapping from module names to those.
-    `synced=True` allows an undistributed trainable adapter over a sharded base.
+    Args:
+        model: Any module, also one that is compiled, checkpointed, offloaded or sharded.
+        row_axis: Where the layers' inputs keep the batch's rows, for a model whose layout is not
+            known: 0, 1 (time first), or a mapping from module names to those.
+        synced: Allow a trainable adapter that is not distributed over a sharded base, because
+            something else averages its gradients.
+
+    Returns:
+        `forward(adapter, /, *args, enabled=True, **kwargs)`, which also has a `generate` that
+        takes the same. `adapter` is an `Adapter`, a selection from a bank, or None for the base.
+        `enabled` is a bool, with a graph for each value, or a bool tensor.
+
+    Example:
+        >>> model = nn.Linear(4, 3).requires_grad_(False)
+        >>> forward, adapter, x = lx.functional(model), lx.init(model), torch.ones(2, 4)
+        >>> forward(adapter, x).requires_grad
+        True
+        >>> torch.equal(forward(adapter, x, enabled=False), model(x))
+        True
     """
     if not isinstance(model, nn.Module):
         raise OptionError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
@@ -170,4 +176,5 @@ def functional(model: nn.Module, *, row_axis: RowAxis = None, synced: bool = Fal
 
 
 def _rebuild(model: nn.Module, row_axis: RowAxis, synced: bool) -> Functional:
+    load_integrations()
     return functional(model, row_axis=row_axis, synced=synced)

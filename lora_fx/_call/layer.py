@@ -1,12 +1,13 @@
 """One module's share of a call: its entries, applied beside it or in place of its tensors."""
 
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import Any, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .._distributed.gather import is_distributed
 from .._errors import UnsupportedError
 from .._layers import lowrank, simple
 from .._layers.attention import attend
@@ -16,25 +17,10 @@ from .._layers.quantized import has_torchao_weight, is_quantized, lean_linear
 from .._layers.route import FIRST, select
 from .._layers.tokens import with_tokens
 from .._model.tree import SLOTS
+from .._torch.dynamo import never_a_graph
 from .._torch.tensors import in_dead_checkpoint
 from .._value.entries import Entry, Factors, Tokens
-from .lazy import lazy
-from .shadow import Swapped
 from .tensors import Tensors
-
-INNER = "_lora_fx_inner"  # in a bound model: a forward that was set on the instance
-
-
-def bare_forward(module: Any, bound: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call the module's forward, without what `lx.bind` or accelerate put around it."""
-    state = module.__dict__
-    if "_old_forward" in state and (INNER in state or not bound):
-        return module._old_forward(*args, **kwargs)
-    if not bound:
-        return module.forward(*args, **kwargs)
-    if INNER in state:
-        return getattr(module, INNER)(*args, **kwargs)
-    return module._lora_fx_class.forward(module, *args, **kwargs)
 
 
 def require_gradient_path() -> None:
@@ -45,49 +31,48 @@ def require_gradient_path() -> None:
         )
 
 
+def refuse_tensor_parallel(path: str) -> NoReturn:
+    raise UnsupportedError(
+        f"{path!r} is split by tensor parallelism, which lora_fx cannot run yet: shard the model "
+        "with fully_shard, or lx.merge the adapter before splitting it"
+    )
+
+
 class Layer(Tensors):
-    """What a shadow runs in place of its module's forward."""
+    """What runs in place of a module's forward."""
 
-    def attribute(self, name: str) -> Tensor:
-        return lazy(self, name, self.route.training)
-
+    @never_a_graph(callees=True)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        module, route, own = self.module, self.route, self.parts.get("")
-        if route.training:
+        own = self.parts.get("")
+        self.note_reached(self.place.path)
+        if self.route.training:
             require_gradient_path()
-        if "_hf_hook" not in module.__dict__:
-            if len(args) == len(self.parts) == 1 and not kwargs and self._is_simple(own):
-                return simple.adapted(module, own, args[0])
-            return self._run(args, kwargs)
-        args, kwargs = module._hf_hook.pre_forward(module, *args, **kwargs)  # accelerate
-        return module._hf_hook.post_forward(module, self._run(args, kwargs))
+        if len(args) == len(self.parts) == 1 and not kwargs and self._is_simple(own):
+            return simple.adapted(self.base, own, args[0])
+        return self._run(args, kwargs)
 
     def _is_simple(self, own: Entry | None) -> TypeGuard[Factors]:
         """Whether this is the usual case: one adapter's bare factors on a plain `nn.Linear`."""
         route = self.route
-        if not self.cls._lora_fx_linear or route.stacked or route.on is not None:
+        if not self.kind.is_linear or route.stacked or route.on is not None:
             return False
-        return isinstance(own, Factors) and simple.applies(self.module, own) and not self._patched()
+        return isinstance(own, Factors) and simple.applies(self.base, own) and self.foreign is None
 
-    def _patched(self) -> bool:
-        """Whether the module has been given a forward of its own, other than accelerate's."""
-        state = self.module.__dict__
-        name = INNER if self.cls._lora_fx_bound else "forward"
-        return name in state and "_hf_hook" not in state
-
-    def _refuse_patched(self) -> None:
-        if self._patched():
+    def _refuse_foreign(self) -> None:
+        if self.foreign is not None:
             raise UnsupportedError(
                 f"{self.place.path!r} has had its forward replaced, so the adapter's tensors "
                 "cannot reach it: give it a class of its own, or leave it out of the adapter"
             )
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        rule, own = self.cls._lora_fx_rule, self.parts.get("")
+        rule, own = self.kind.rule, self.parts.get("")
+        if any(is_distributed(self.base._parameters.get(name)) for name in self.names):
+            refuse_tensor_parallel(self.place.path)
         if rule is None or not self._is_known():
             return self._own_forward(self.names, args, kwargs)
         if rule.name == "attention":
-            self._refuse_patched()
+            self._refuse_foreign()
             extra = self._for_all_rows("bias_k"), self._for_all_rows("bias_v")
             return attend(self.module, self._project, extra, *args, **kwargs)
         if not args:
@@ -103,14 +88,15 @@ class Layer(Tensors):
 
     def _is_known(self) -> bool:
         """Whether the layer computes what its rule says. A quantized subclass is taken to."""
-        if self.cls._lora_fx_stock:
-            return bool(self.cls._lora_fx_rule.refusal(self.module) is None)
-        return is_quantized(getattr(self.module, self.cls._lora_fx_rule.weight_name))
+        if self.kind.is_stock:
+            return bool(self.rule.refusal(self.base) is None)
+        weight = self.own(self.rule.weight_name)
+        return weight is not None and is_quantized(weight)
 
     # The update beside a layer.
 
     def _base(self, run: Callable[[Tensor], Tensor], bias: Callable[[], Tensor | None]) -> Base:
-        return Base(self.cls._lora_fx_rule, self.module, run, self._matrix, bias)
+        return Base(self.rule, self.base, run, self._matrix, bias)
 
     def _beside(self, entry: Entry, x: Tensor, base: Base) -> Tensor:
         marker = self.route.marker
@@ -159,15 +145,15 @@ class Layer(Tensors):
         names = tuple(name for name in self.parts if name)
         if names not in ((), ("bias",)):
             return self._own_forward(names, args, kwargs)
-        if self.route.training and has_torchao_weight(self.module):
-            y = lean_linear(self.module, args[0])
+        if self.route.training and has_torchao_weight(self.base):
+            y = lean_linear(self.base, args[0])
         else:
-            y = bare_forward(self.module, self.cls._lora_fx_bound, args, kwargs)
+            y = self.run_forward({}, args, kwargs)
         if not names:
             return y
         # Adding the difference leaves the layer's own call, perhaps a quantized one, as it is.
-        axis = self.cls._lora_fx_rule.feature_axis
-        shift = self._value("bias", rounded=False) - self.module.bias
+        axis = self.rule.feature_axis
+        shift = self._value("bias", rounded=False) - self.own("bias")
         rows = None if self.route.marker is None else self._rows(args[0])
         y = y if rows is None else rows.split(y)
         y = y + per_row(shift.to(y.dtype), y, 1).movedim(-1, axis)
@@ -178,21 +164,21 @@ class Layer(Tensors):
     ) -> Any:
         """The forward of the module's class, with the adapter's version of `names`."""
         if not names:
-            return bare_forward(self.module, self.cls._lora_fx_bound, args, kwargs)
-        self._refuse_patched()
+            return self.run_forward({}, args, kwargs)
+        self._refuse_foreign()
         replaced = [name for name in self.parts if name]
-        is_leaf = all(name == SLOTS for name in self.module._modules)
+        is_leaf = all(name == SLOTS for name in self.base._modules)
         if self.route.marker is None or not replaced:
             updated = names[len(replaced) :]
-            values = {n: self.attribute(n) if n in updated else self._value(n) for n in names}
-            return Swapped(self.module, values, self.derived).forward(*args, **kwargs)
+            values = {n: self.lazy(n) if n in updated else self._value(n) for n in names}
+            return self.run_forward(values, args, kwargs)
         if not is_leaf or len(replaced) < len(names) or len(args) != 1 or kwargs:
-            values = {name: self.attribute(name) for name in names}  # each raises if it is used
-            return Swapped(self.module, values, self.derived).forward(*args, **kwargs)
+            values = {name: self.lazy(name) for name in names}  # each raises if it is used
+            return self.run_forward(values, args, kwargs)
         rows = self._rows(args[0])
 
         def one_row(values: dict[str, Tensor], x: Tensor) -> Any:
-            return Swapped(self.module, values, {}).forward(x)
+            return self.run_forward(values, (x,), {})
 
         values = {name: self._value(name) for name in names}
         result = torch.vmap(one_row, randomness="different")(values, rows.split(args[0]))
@@ -202,15 +188,16 @@ class Layer(Tensors):
 
     # What a `LazyTensor` asks for.
 
-    def takes(self, name: str, lookup: bool) -> bool:
+    def is_own_product(self, name: str, lookup: bool) -> bool:
         """Whether `F.embedding`, or else `F.linear`, on this tensor is the layer's own product."""
-        rule = self.cls._lora_fx_rule
+        rule = self.rule
         if "" not in self.parts or name != rule.weight_name:
             return False
         return bool(rule.name == ("embedding" if lookup else "linear"))
 
-    def product(self, x: Tensor, bias: Any) -> Tensor:
-        module, weight, entry = self.module, self._weight(), self.route.pick(self.parts[""])
+    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        self.note_reached(self.place.path)
+        module, weight, entry = self.base, self._weight(), self.route.pick(self.parts[""])
         if isinstance(entry, Factors):
             entry = entry._replace(bias=None)  # whoever reads the weight reads the bias too
 
@@ -222,10 +209,11 @@ class Layer(Tensors):
         return self._beside(entry, x, self._base(run, lambda: bias))
 
     def add_bias(self, name: str, y: Tensor) -> Tensor:
+        self.note_reached(self.place.path)
         if self.route.marker is None:
             return y + self.dense(name).to(y.dtype)
         rows, own = self._rows(y), self.parts.get("")
-        bias = self._value(name) if name in self.parts else getattr(self.module, name)
+        bias = self._value(name) if name in self.parts else self.own(name)
         bias = y.new_zeros(y.shape[-1]) if bias is None else bias
         if isinstance(own, Factors) and own.bias is not None:
             merged: Any = lowrank.merged_bias(bias, self.route.pick(own))

@@ -1,28 +1,56 @@
 """`LazyTensor`: what code sees when it reads `layer.weight` and does not call the layer."""
 
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 from torch.nn import functional as F
+
+from .._errors import UnsupportedError
+from .._torch.dynamo import Trace, ask_while_tracing
+from .._torch.tensors import is_transformed
 
 _PROPERTIES = ("dtype", "device", "shape", "ndim", "layout", "requires_grad", "is_cuda", "is_meta")
 _METADATA = (
     *[getattr(Tensor, name).__get__ for name in _PROPERTIES],
-    *[Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point],
+    *[Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.element_size],
 )
+_DETACHING = (Tensor.data.__get__, Tensor.detach)  # type: ignore[attr-defined]
+_EMPTY = torch.empty(0, device="cpu")
 
 
-class Owner(Protocol):
-    module: Any
+class Adapted(Protocol):
+    """A `Layer`, or something that finds the layer's entries each time it is used."""
+
+    base: nn.Module
+    names: tuple[str, ...]  # of the module's tensors that the adapter changes
+    replaces: bool  # whether the adapter has entries for single tensors of the module
+
+    def forward(self, *args: object, **kwargs: object) -> object: ...
+
+    def own(self, name: str) -> Tensor | None: ...
 
     def dense(self, name: str) -> Tensor: ...
 
-    def takes(self, name: str, lookup: bool) -> bool: ...
+    def is_own_product(self, name: str, lookup: bool) -> bool: ...
 
-    def product(self, x: Tensor, bias: Any) -> Tensor: ...
+    def product(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
 
     def add_bias(self, name: str, y: Tensor) -> Tensor: ...
+
+    def differentiable(self) -> list[Tensor] | None: ...
+
+    def has_one_matrix(self, name: str) -> bool: ...
+
+    def prepare_view(self, twin: nn.Module, reached: set[str], needs_values: bool) -> None: ...
+
+    def lazy(self, name: str) -> Tensor: ...
+
+    def prepare_overlay(self) -> list[str]: ...
+
+    def use_as_base(self, forward: Callable[..., object]) -> None: ...
 
 
 class LazyTensor(Tensor):
@@ -32,45 +60,166 @@ class LazyTensor(Tensor):
     Being a subclass also turns off torch's fused fast paths, which would skip the adapter.
     """
 
-    source: tuple[Owner, str]
+    source: tuple[Adapted, str]
+    is_linked = True  # whether a gradient for this very tensor reaches the adapter
+    kept: Tensor
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _METADATA:
-            owner, name = args[0].source
-            like = getattr(owner.module, name)
-            return func(owner.dense(name) if like is None else like, *args[1:], **kwargs)
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs, first = kwargs or {}, args[0] if args else None
+        if isinstance(first, LazyTensor):
+            layer, name = first.source
+            # An offloading hook drops a weight by sending it to the meta device.
+            if func in _METADATA or (func is Tensor.to and "meta" in map(str, args[1:2])):
+                like = layer.own(name)
+                return func(layer.dense(name) if like is None else like, *args[1:], **kwargs)
+            if not torch.compiler.is_compiling():
+                _refuse_writes(func, name)
+                if func is Tensor.data_ptr:  # a kernel is about to read it, so it must stay alive
+                    first.kept = layer.dense(name)
+                    return first.kept.data_ptr()
         if func is F.linear:
-            return _linear(*args, **kwargs)
+            return cast(Callable[..., Tensor], _linear)(*args, **kwargs)
         if func is F.embedding and len(args) > 1 and isinstance(args[1], LazyTensor):
-            owner, name = args[1].source
-            if owner.takes(name, True):
-                return owner.product(args[0], None)
-        return func(*_built(args), **{key: _built(value) for key, value in kwargs.items()})
+            layer, name = _source(args[1])
+            if layer.is_own_product(name, True):
+                return layer.product(cast(Tensor, first), None)
+        result = func(*map(_built, args), **{key: _built(value) for key, value in kwargs.items()})
+        if func in _DETACHING and not torch.compiler.is_compiling():
+            return cast(Tensor, result).as_subclass(_ReadOnly)
+        return result
 
 
-def _linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
-    x = _built(input)
+class _ReadOnly(Tensor):
+    """An adapted tensor's `.data`. It is a temporary, so a write to it would be lost."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if args and isinstance(args[0], _ReadOnly):
+            _refuse_writes(func, "a tensor")
+        return torch.nn.Parameter.__torch_function__(func, (), tuple(args), kwargs or {})
+
+
+def _refuse_writes(func: Callable[..., object], name: str) -> None:
+    called = getattr(func, "__name__", "")
+    in_place = called.endswith("_") and not called.startswith("_") and called != "requires_grad_"
+    if in_place or called in ("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__"):
+        raise UnsupportedError(
+            f"the model writes to {name} of an adapted layer during a call, and the adapter cannot "
+            "follow that: leave the layer out of the adapter, or run the model once before"
+        )
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    x = cast(Tensor, _built(input))
     if isinstance(bias, LazyTensor):
-        y = _linear(x, weight)
-        return bias.source[0].add_bias(bias.source[1], y)
-    if isinstance(weight, LazyTensor) and weight.source[0].takes(weight.source[1], False):
-        return weight.source[0].product(x, bias)
-    return F.linear(x, _built(weight), bias)
+        layer, name = _source(bias)
+        return layer.add_bias(name, _linear(x, weight))
+    if isinstance(weight, LazyTensor):
+        layer, name = _source(weight)
+        if layer.is_own_product(name, False):
+            return layer.product(x, bias)
+    return F.linear(x, cast(Tensor, _built(weight)), bias)
 
 
-def lazy(owner: Owner, name: str, requires_grad: bool) -> Tensor:
-    # A custom autograd function sees this empty tensor: its backward then fails on the shape,
-    # where without requires_grad the adapter would silently get no gradient.
-    empty = torch.empty(0, requires_grad=requires_grad and not torch.compiler.is_compiling())
-    tensor = empty.as_subclass(LazyTensor)
-    tensor.source = owner, name
+def _built(value: object) -> object:
+    if isinstance(value, LazyTensor):
+        layer, name = _source(value)
+        return layer.dense(name)
+    if isinstance(value, (list, tuple)) and type(value) in (list, tuple):
+        return type(value)([_built(item) for item in value])
+    return value
+
+
+def _source(tensor: LazyTensor) -> tuple[Adapted, str]:
+    tracing = torch.compiler.is_dynamo_compiling()
+    if tracing and not tensor.is_linked and ask_while_tracing(_in_autograd_function, None):
+        raise UnsupportedError(
+            "an adapted weight goes into a custom autograd.Function that was not found before "
+            "tracing, so this call has to run uncompiled; for one graph, pass weight.clone() to it"
+        )
+    return tensor.source
+
+
+def _in_autograd_function(trace: Trace, _: None) -> str | None:
+    return "yes" if trace.is_in_autograd_function() else None
+
+
+# A custom `autograd.Function` is the one consumer that `__torch_function__` never sees: autograd
+# hands the weight's gradient to the lazy tensor itself, which therefore has to pass it on.
+
+
+def eager_lazy(layer: Adapted, name: str) -> Tensor:
+    sources = layer.differentiable()
+    like = None if sources is None or is_transformed() else layer.own(name)
+    if sources is None or like is None or not like.is_floating_point():
+        tensor = cast(LazyTensor, Tensor._make_subclass(LazyTensor, _EMPTY))
+    else:
+        # With no tensors to hand the gradient to, backward must still come here, to say so.
+        sources = [*sources, like] if sources else [torch.empty(0, requires_grad=True)]
+        link = cast(Callable[..., Tensor], _Link.apply)
+        tensor = link(layer, name, like.shape, like.dtype, *sources).as_subclass(LazyTensor)
+    tensor.source = layer, name
     return tensor
 
 
-def _built(value: Any) -> Any:
-    if isinstance(value, LazyTensor):
-        owner, name = value.source
-        return owner.dense(name)
-    return type(value)([_built(v) for v in value]) if type(value) in (list, tuple) else value
+def traced_lazy(layer: Adapted, name: str, empty: Tensor, needs_values: bool) -> Tensor:
+    """With `needs_values` it wraps the dense tensor, which the compiler drops if it is unused."""
+    is_linked = needs_values and layer.has_one_matrix(name)
+    tensor = (layer.dense(name) if is_linked else empty).as_subclass(LazyTensor)
+    tensor.source, tensor.is_linked = (layer, name), is_linked or not torch.is_grad_enabled()
+    return tensor
+
+
+class _LinkContext(FunctionCtx):
+    needs_input_grad: tuple[bool, ...]
+    source: tuple[Adapted, str]
+    tensors: tuple[Tensor, ...]
+
+
+class _Link(torch.autograd.Function):
+    """Stands for a dense tensor in autograd's graph, without building it until backward does."""
+
+    @staticmethod
+    def forward(
+        ctx: _LinkContext,
+        layer: Adapted,
+        name: str,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        *tensors: Tensor,
+    ) -> Tensor:
+        ctx.source, ctx.tensors = (layer, name), tensors
+        # NaN, so that an extension that reads the memory directly cannot pass for right.
+        return torch.full((), torch.nan, dtype=dtype, device=tensors[0].device).expand(shape)
+
+    @staticmethod
+    def backward(ctx: _LinkContext, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (layer, name), needed = ctx.source, ctx.needs_input_grad[4:]
+        if not layer.differentiable():
+            raise UnsupportedError(
+                f"the {name} of an adapted layer went into a custom autograd.Function, which a "
+                "sharded bound model cannot follow: pass it a clone, or use lx.functional"
+            )
+        inputs = [tensor for tensor, wanted in zip(ctx.tensors, needed, strict=True) if wanted]
+        higher_order = torch.is_grad_enabled()
+        with torch.enable_grad():
+            dense = layer.dense(name)
+        found = iter(
+            torch.autograd.grad(dense, inputs, grad, create_graph=higher_order, allow_unused=True)
+            if dense.requires_grad
+            else ()
+        )
+        return None, None, None, None, *(next(found, None) if wanted else None for wanted in needed)

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._errors import OptionError, RowError
 from .._layers.route import Route
 from .._torch.tensors import assert_in_graph, is_transformed
+from .._value.selection import Selection
 
 _MAIN_INPUTS = ("input_ids", "inputs", "inputs_embeds", "pixel_values", "input_features")
 
@@ -34,17 +35,20 @@ def require_in_range(ids: Tensor, slots: int) -> None:
 
 
 def make_route(
-    slots: Tensor | None,
-    ids: Tensor | None,
-    strength: Tensor | None,
+    selection: Selection | None,
     enabled: bool | Tensor,
+    inputs: tuple[tuple[object, ...], dict[str, object]],
+    *,
     training: bool,
-    inputs: tuple[tuple[Any, ...], dict[str, Any]],
+    generating: bool,
 ) -> Route:
-    """`slots` is any of a bank's tensors, or None for a single adapter."""
+    """`selection` is None for a single adapter. `training` means that gradients are expected."""
+    slots, ids, strength = None, None, None
+    if selection is not None:
+        slots, ids, strength = selection.tensors[0], selection.ids, selection.strength
     on = _one_or_rows(enabled) if isinstance(enabled, Tensor) else None
     if slots is None and on is None:
-        return Route(training=training)
+        return Route(repeats=generating, training=training)
     ids, strength = _one_or_rows(ids), _one_or_rows(strength)
     by_row = [t for t in (ids, on, strength) if t is not None and t.ndim]
     if slots is not None and ids is None and slots.shape[0] == 1:
@@ -62,7 +66,7 @@ def make_route(
         ids = ids.clamp(0, slots.shape[0] - 1)  # never read out of bounds, even before the assert
     marker = by_row[0] if by_row else None
     square = marker is not None and _is_square(marker.shape[0], *inputs)
-    return Route(slots is not None, ids, on, strength, marker, False, square, training)
+    return Route(slots is not None, ids, on, strength, marker, generating, square, training)
 
 
 def _one_or_rows(values: Tensor | None) -> Tensor | None:

@@ -1,232 +1,292 @@
-"""Running a model with shadows in place of its adapted modules, without changing the model.
+"""The route that an eager call takes: a private copy of whatever leads to the adapted layers.
 
-In eager mode each call gets a private view: copies of the shadows' ancestors, and nothing else.
-The view outlives the call, so a checkpoint's recomputation meets the adapter that it ran with.
-While Dynamo traces, the shadows go into the model itself and are taken out again. That happens
-only in Dynamo's picture of the model, and its guards stay on the real one.
+The rest of the model is shared. The view outlives the call for as long as autograd holds it, so a
+checkpoint's recomputation meets the adapter that it first ran with, and other threads never do.
 """
 
-from collections.abc import Callable, Mapping
-from functools import partial
+import functools
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection
 from operator import is_
-from typing import Any
+from types import CellType, FunctionType, MethodType
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._errors import MismatchError, UnsupportedError
-from .._layers.route import FIRST, Place, Route
-from .._model.fit import TITLE, misfit, require_fit
-from .._model.references import CACHES, Rebinder, shallow
-from .._model.tree import SLOTS, wrapped_child
-from .._torch.modules import (
-    COMPILED,
-    COMPILED_CALL,
-    FSDP1,
-    fsdp_marks,
-    keep_fsdp_marks,
-    never_a_graph,
-)
-from .._value.entries import Entry
-from .layer import INNER, Layer, require_gradient_path
-from .plan import Plan, Trie, trie
-from .shadow import Shadow, Swapped, shadow, shadow_class
-from .slots import SlotLayer
+from .._errors import MismatchError
+from .._hooks import Hook
+from .._model.copies import Copier, alias, attributes, redirect, refill, set_attribute
+from .._model.references import References, caches_of, slot_names
+from .._model.tree import SLOTS, plain_class, wrapped_child
+from .._torch.dynamo import never_a_graph, uncompiled
+from .call import ADAPTED, Call, Target, refuse_second_adapter
+from .host import LAYER, adapted_class
+from .layer import require_gradient_path
+from .lazy import Adapted, LazyTensor
+
+if TYPE_CHECKING:
+    from .survey import Survey
+
+R = TypeVar("R")
+State = dict[str, object]
+
+# For a wrapper whose state must stay in one place: a module that acts for it, with the result of
+# the given function in place of the module that it wraps.
+STAND_IN: Hook[[nn.Module, Callable[[], nn.Module]], nn.Module] = Hook()
+
+_PLAIN_VALUES = (Tensor, bool, int, float, str, type(None))
 
 
-class Graft:
-    """One call's shadows. With `entries=None` each module's own slots hold its entries."""
+class _Mirror(NamedTuple):
+    """The contents of an object, those of its copy, and the copy's as the call began."""
+
+    original: State
+    copy: State
+    before: State
+
+
+class View(Copier):
+    """`model` is the adapted model."""
+
+    def __init__(
+        self, call: Call, targets: list[Target], survey: "Survey", is_audited: bool
+    ) -> None:
+        super().__init__(survey.leading)
+        self.is_audited, self._survey = is_audited, survey
+        self.reached: set[str] = set()  # the paths of the adapted layers that have run
+        self.watched: list[tuple[str, nn.Module]] = []  # for the audit: what must not run
+        self._call, self._targets = call, {id(target.module): target for target in targets}
+        self._layers: dict[int, Adapted | None] = {}
+        self._units: list[_Unit] = []
+        if len(self._targets) < len(targets):
+            raise MismatchError("two of the adapter's keys are one shared layer; keep one of them")
+        self.model = self(call.model)
+
+    # Building.
+
+    def make(self, value: object) -> object:
+        if isinstance(value, nn.Module):
+            inner = wrapped_child(value)
+            if inner is not None and (acting := self._stand_in(value, inner)) is not None:
+                return acting
+        elif type(value) is MethodType and id(value.__self__) in self._targets:
+            # A hook library keeps the layer's own forward and calls it once the weights are loaded.
+            module = cast(nn.Module, value.__self__)
+            if value.__func__ in (type(module).forward, plain_class(module).forward):
+                layer = self._layer(module)
+                if layer is not None:
+                    return layer.forward
+        elif (function := uncompiled(value)) is not None:
+            if self.is_audited:  # the audit cannot see into a graph
+                return self.follow(function)
+            if self._call.route is not None and self._call.route.training:
+                return functools.partial(_checked_call, super().make(value))
+        return super().make(value)
+
+    def _stand_in(self, wrapper: nn.Module, inner: str) -> nn.Module | None:
+        unit = _Unit(self.follow(getattr(wrapper, inner)))
+        self._units.append(unit)
+        return STAND_IN.first(wrapper, unit)
+
+    def _layer(self, module: nn.Module) -> Adapted | None:
+        key = id(module)
+        if key not in self._layers:
+            target = self._targets[key]
+            if ADAPTED in vars(module):
+                refuse_second_adapter(target.path)
+            # The layer holds an alias, not the module: the survey counts references to modules.
+            self._layers[key] = self._call.layer(target, alias(module, plain_class(module)))
+        return self._layers[key]
+
+    def fill(self, original: object, twin: object) -> None:
+        super().fill(original, twin)
+        if id(original) in self._targets:
+            self._adapt(self._targets[id(original)], cast(nn.Module, twin))
+
+    def _adapt(self, target: Target, twin: nn.Module) -> None:
+        state, layer = vars(twin), self._layer(target.module)
+        state.update(self._call.attributes(target))
+        if SLOTS in twin._modules:  # an offloading hook would seek them among the base's weights
+            self._without_slots(target.module, twin)
+        if layer is None:
+            return
+        layer.prepare_view(twin, self.reached, self._survey.has_autograd_functions)
+        if "forward" not in state:
+            state["forward"] = layer.forward
+        elif not self._leads_on(given := self._call.given_forward(target.module)):
+            layer.use_as_base(given)
+            state["forward"] = layer.forward
+        state[LAYER] = layer
+        twin.__class__ = adapted_class(type(twin), layer.names, self._survey.classes)
+
+    def _leads_on(self, forward: object) -> bool:
+        return id(forward) in self.leading or id(getattr(forward, "__self__", None)) in self.leading
+
+    def _without_slots(self, module: nn.Module, twin: nn.Module) -> None:
+        children = {k: self.follow(child) for k, child in module._modules.items() if k != SLOTS}
+        vars(twin)["_modules"] = children
+        self.filled.append((module._modules, children))
+
+    def seal(self) -> None:
+        """Note what each copy holds now, and let go of the original modules."""
+        self._mirrors: dict[int, _Mirror] = {}
+        self._others: list[tuple[object, object, list[object]]] = []
+        for original, twin in self.filled:
+            if isinstance(twin, nn.TransformerEncoder):  # its fused path looks at layer 0 alone
+                vars(twin)["use_nested_tensor"] = False
+            if isinstance(twin, dict):
+                self._mirrors[id(twin)] = _Mirror(cast(State, original), twin, dict(twin))
+            elif isinstance(twin, nn.Module) or _has_only_a_dict(twin):
+                self._mirrors[id(twin)] = _Mirror(vars(original), vars(twin), vars(twin).copy())
+            elif not isinstance(twin, (CellType, FunctionType, functools.partial)):
+                self._others.append((original, twin, _items(twin)))
+        for unit in self._units:
+            unit.find_mirrors(self._mirrors)
+        self._replacing = {
+            id(self.copies[key]) for key, layer in self._layers.items() if layer and layer.replaces
+        }
+        self._caches = caches_of(type(self.model))
+        if self.is_audited:
+            self.watched = [(self._call.place(t).path, t.module) for t in self._targets.values()]
+            paths, originals = {path for path, _ in self.watched}, self._call.originals()
+            self.watched += [(path, originals[path]) for path in paths & originals.keys()]
+        # `weakref.ref` hands out one object for a module, and the survey has counted that one.
+        self._modules = {id(m): weakref.ref(m) for m, _ in self.filled if isinstance(m, nn.Module)}
+        self._originals = {id(v): v for v, _ in self.filled if id(v) not in self._modules}
+        self._targets, self.filled = {}, []
 
     @never_a_graph(callees=True)
-    def __init__(
-        self,
-        model: nn.Module,
-        plan: Plan,
-        keys: tuple[str, ...],
-        entries: Mapping[str, Entry] | None,
-        route: Route | None,
-        prefix: str = "",
-    ) -> None:
-        self.model, self.plan, self.keys = model, plan, keys
-        self.entries, self.route, self.prefix = entries, route, prefix
-        self.tracing = False
-        self._lean = plan.torchao if route is not None and route.training else ()
-        self.swaps: list[tuple[Any, str, Any, Any]] = []
-        self.copies: dict[int, Any] = {}
-        self.pending: list[tuple[Any, Any]] = []
-        self.snapshots: list[tuple[Any, Any, dict[str, Any]]] = []
+    def method(self, function: Callable[..., R]) -> Callable[..., R]:
+        """The function, with the view in place of whatever of the model it holds."""
+        if id(function) not in self.copies and not _may_hold_modules(function):
+            return function
+        if id(function) in self.copies:
+            return cast(Callable[..., R], self.copies[id(function)])
+        return redirect(function, self.copies, in_place=False)
 
-    @never_a_graph(callees=False)
-    def run(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Return `call(adapted_model, args, kwargs)`.
+    def after_first_forward(self, then: Callable[[], None]) -> None:
+        state, forward = vars(self.model), self.model.forward
+        had_its_own = "forward" in state
 
-        Keep the choice and the call inside this one `try`. Dynamo cannot resume inside it, so a
-        graph break sends the whole call to the eager branch, and the swaps never become real.
-        """
-        marks = []
-        try:
-            if torch.compiler.is_dynamo_compiling():
-                self.tracing = True
-                view = self._graft(self.model, self._trie(()), self.prefix)
-                for children, name, _, new in self.swaps:
-                    children[name] = new
-                return call(view, args, kwargs)
-            marks = fsdp_marks(self.model)
-            return call(self.view(), args, kwargs)
-        finally:
-            for children, name, old, _ in self.swaps:
-                children[name] = old
-            if marks:
-                keep_fsdp_marks(marks)
-            if self.snapshots:
-                self._write_back()
+        @functools.wraps(forward)
+        def once(*args: object, **kwargs: object) -> object:
+            result = forward(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                restore()
+                then()
+            return result
 
-    def _trie(self, also: tuple[str, ...]) -> Trie:
-        return trie(self.keys, () if self.prefix else self.plan.shared, also)
+        def restore() -> None:
+            if state.get("forward") is once:
+                state.update(forward=forward) if had_its_own else state.pop("forward")
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def view(self, module: Any = None, node: Trie | None = None, path: str = "") -> Any:
-        if node is None:
-            module, path = self.model, self.prefix
-            node = self._trie(() if path else self.plan.holders + self._lean)
-        view = self._graft(module, node, path)
-        rebinder = Rebinder(self.copies, deep=bool(self.plan.holders))
-        while self.pending:
-            original, twin = self.pending.pop()
-            self._rebind(rebinder, twin)
-            self.snapshots.append((original, twin, dict(vars(twin))))
-        return view
+        state["forward"], self._restore = once, restore
 
-    def _graft(self, module: Any, node: Trie, path: str) -> Any:
-        if not self.tracing and id(module) in self.copies:
-            return self.copies[id(module)]
-        # A wrapper has one child. Asking any other module for its class would cost guards.
-        may_wrap = (self.tracing and not node[1]) or len(module._modules) == 1
-        inner = wrapped_child(module) if may_wrap else None
-        if inner is not None:
-            return self._wrapper(module, inner, node, path)
-        (key, below), children, keys, result = node, {}, {}, module
-        if key is not None:
-            keys[""] = key
-        for name, child_node in below:
-            child = module._modules.get(name)
-            if child is not None:
-                children[name] = self._graft(child, child_node, f"{path}.{name}" if path else name)
-            elif child_node[0] is None or child_node[1]:
-                self._refuse(f"the model has no {path}.{name}")
-            else:
-                keys[name] = child_node[0]
-        if children or not keys:
-            result = self._with_children(module, children)
-        is_attention = "out_proj" in children and isinstance(module, nn.MultiheadAttention)
-        if keys or is_attention or (not below and path in self._lean):
-            result = self._shadow(result, keys, path)
-        if not self.tracing:
-            self.copies[id(module)] = result
-        return result
+    _restore: Callable[[], None] | None = None
 
-    def _wrapper(self, module: Any, inner: str, node: Trie, path: str) -> Any:
-        child = module._modules[inner]
-        if self.tracing or inner not in (FSDP1, "module"):
-            return self._with_children(module, {inner: self._graft(child, node, path)})
-        # FSDP and DDP keep state on the wrapper, so it is shadowed and not copied. FSDP also sets
-        # tensors on the modules inside as it enters, so their view is taken only then.
-        if inner == FSDP1:
-            module.check_is_root()
+    # Afterwards.
 
-        def enter(*args: Any, **kwargs: Any) -> Any:
-            self.copies.clear()
-            return self.view(child, node, path)(*args, **kwargs)
+    def write_back(self) -> None:
+        """What the model's own code stored on a copy, or deleted from it, belongs to the model."""
+        if self._restore is not None:
+            self._restore()
+        changed = [
+            (key, mirror)
+            for key, mirror in self._mirrors.items()
+            if not (_same(mirror.copy.values(), mirror.before.values()) and _same(*mirror[1:]))
+        ]
+        alive = (
+            [ref() for ref in self._modules.values()] if changed else []
+        )  # some may be swapped out
+        for key, (original, copy, before) in changed:
+            for name, value in copy.items():
+                # Tensors derived from the adapter's, such as an LSTM's, stay with the call.
+                is_derived = key in self._replacing and isinstance(value, (Tensor, list, tuple))
+                is_new = name not in before or before[name] is not value
+                if is_new and not is_derived and name not in self._caches:
+                    original[self._unadapted(name)] = self._unadapted(value)
+            for name in before.keys() - copy.keys():
+                original.pop(self._unadapted(name), None)
+        for holder, twin, items in self._others:
+            if not _same(_items(twin), items):
+                refill(holder, twin, self._unadapted)
+                for name, value in attributes(twin).items():
+                    set_attribute(holder, name, self._unadapted(value))
+        del alive
+        if self.is_audited:  # a first call may fill a table of the model's with its own layers
+            self._unadapted(self._call.model)
 
-        return shadow(shadow_class(type(module)), Swapped(module, {inner: _Deferred(child, enter)}))
+    def _unadapted(self, value: R) -> R:
+        """The value with the model's own objects in place of the view's, which hold the adapter."""
+        if isinstance(value, _PLAIN_VALUES) and not isinstance(value, LazyTensor):
+            return value
+        found = References([value], self._ways_back).objects
+        lazy = {key: t.source for key, t in found.items() if type(t) is LazyTensor}
+        tensors = {key: layer.own(name) for key, (layer, name) in lazy.items()}
+        if not tensors and found.keys().isdisjoint(self._ways_back):
+            return value
+        return redirect(value, self._ways_back | tensors, in_place=True)
 
-    def _with_children(self, module: Any, children: dict[str, Any]) -> Any:
-        if self.tracing:
-            for name, child in children.items():
-                if child is not module._modules[name]:
-                    self.swaps.append((module._modules, name, module._modules[name], child))
-            return module
-        twin = shallow(module)
-        vars(twin)["_modules"] = {**module._modules, **children}
-        if isinstance(module, nn.TransformerEncoder):  # its fused path looks at layer 0 alone
-            vars(twin)["use_nested_tensor"] = False
-        self.copies[id(module)] = twin
-        self.pending.append((module, twin))
-        return twin
-
-    def _shadow(self, module: Any, keys: dict[str, str], path: str) -> Any:
-        if self.tracing and path in self.plan.held:
-            raise UnsupportedError(
-                f"{path!r} is also reached through a plain container or a closure, so it cannot be "
-                "compiled with an adapter: keep it in an nn.ModuleList"
-            )
-        cls, route = shadow_class(type(module)), self.route
-        if route is None:
-            return shadow(cls, Layer(module, cls, {}, Route(), Place(FIRST, path)))
-        place = Place(FIRST, path)
-        if route.marker is not None:
-            place = Place(self.plan.layouts[path], path, self.plan.tables)
-        if self.entries is None and keys:
-            if not cls._lora_fx_bound:
-                self._refuse(f"{path!r} was replaced after lx.bind; bind the changed model anew")
-            return shadow(cls, SlotLayer(module, cls, route, place))
-        if isinstance(module, Shadow) or (cls._lora_fx_bound and SLOTS in module._modules):
-            raise UnsupportedError(
-                f"{path!r} already has an adapter: use the unbound model, and lx.combine for two"
-            )
-        parts = {}
-        for name, key in keys.items():
-            assert self.entries is not None
-            parts[name] = self.entries[key]
-            problem = misfit(module, cls._lora_fx_rule, name, parts[name], int(route.stacked))
-            if problem is not None:
-                self._refuse(f"{key!r}: {problem}")
-        return shadow(cls, Layer(module, cls, parts, route, place))
-
-    def _refuse(self, problem: str) -> None:
-        if not self.tracing and self.entries is not None and self.route is not None:
-            require_fit(self.model, self.entries, int(self.route.stacked))  # lists every problem
-        raise MismatchError(f"{TITLE}: {problem}")
-
-    def _rebind(self, rebinder: Rebinder, twin: Any) -> None:
-        state, changed = vars(twin), rebinder.attributes(twin)
-        for name in ("forward", COMPILED_CALL, INNER):
-            if state.get(name) is not None and name not in changed:
-                raise UnsupportedError(
-                    f"a {type(twin).__name__} has had its {name} replaced by a callable that does "
-                    "not hold the module, so the adapter cannot reach it: use a method or a closure"
-                )
-        compiled = "forward" if COMPILED in twin._modules else COMPILED_CALL
-        if compiled in changed and self.route is not None and self.route.training:
-            changed[compiled] = partial(_checked_call, changed[compiled])
-        state.update(changed)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _write_back(self) -> None:
-        """What the model's own forward stored on a copy belongs to the model."""
-        for original, twin, before in self.snapshots:
-            state = vars(twin)
-            if [*state] == [*before] and all(map(is_, state.values(), before.values())):
-                continue
-            for name, value in state.items():
-                if before.get(name, before) is not value and name not in CACHES:
-                    vars(original)[name] = value
-        self.copies.clear()
+    @functools.cached_property
+    def _ways_back(self) -> dict[int, object]:
+        originals = self._originals | {key: ref() for key, ref in self._modules.items()}
+        back = {id(twin): originals[key] for key, twin in self.copies.items() if key in originals}
+        for key in self._layers:
+            if forward := self._mirrors[id(self.copies[key])].before.get("forward"):
+                back[id(forward)] = getattr(originals[key], "forward", None)
+        return back
 
 
-class _Deferred:
-    """Answers for a module until it is called, and only then takes its view."""
+class _Unit:
+    """Gives a wrapper's stand-in the view of the module inside it.
 
-    def __init__(self, module: nn.Module, enter: Callable[..., Any]) -> None:
-        self._module, self._enter = module, enter
+    A sharding wrapper sets tensors on the original modules as it is entered, after the view was
+    made. So each time, the copies inside it take those tensors over.
+    """
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._mirrors = module, list[_Mirror]()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._enter(*args, **kwargs)
+    def find_mirrors(self, mirrors: dict[int, _Mirror]) -> None:
+        pending: list[nn.Module | None] = [self._module]
+        while pending:
+            if (module := pending.pop()) is not None and id(module) in mirrors:
+                self._mirrors.append(mirrors[id(module)])
+                pending += module._modules.values()
+
+    @never_a_graph(callees=True)
+    def __call__(self) -> nn.Module:
+        for original, copy, before in self._mirrors:
+            for name, value in original.items():
+                if isinstance(value, Tensor):
+                    copy[name] = before[name] = value
+        return self._module
 
 
-def _checked_call(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _may_hold_modules(function: object) -> bool:
+    """A method that was defined in a class holds none, though a decorator gives it a closure."""
+    return not isinstance(function, FunctionType) or "<locals>" in function.__qualname__
+
+
+def _same(first: Collection[object], second: Collection[object]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))
+
+
+def _has_only_a_dict(value: object) -> bool:
+    special = (list, set, deque, FunctionType, functools.partial)
+    return (
+        hasattr(value, "__dict__")
+        and not isinstance(value, special)
+        and not slot_names(type(value))
+    )
+
+
+def _items(value: object) -> list[object]:
+    return [*(value if isinstance(value, (list, set, deque)) else ()), *attributes(value).values()]
+
+
+def _checked_call(compiled: Callable[..., R], /, *args: object, **kwargs: object) -> R:
     require_gradient_path()  # a layer inside a graph cannot look at the call stack
     return compiled(*args, **kwargs)

@@ -1,76 +1,204 @@
-"""What `save` and `merge` need to know about FSDP and FSDP2."""
+"""torch's distributed wrappers: FullyShardedDataParallel (FSDP), `fully_shard` (FSDP2) and DDP.
 
-from collections.abc import Mapping
-from typing import Any
+This file uses their private state. tests/test_distributed.py pins it, on real processes.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
 
 from .._bind.bound import Bound
-from .._model.tree import SLOTS, is_a, join, locate
-from .._torch.modules import FSDP1, forget_sharding, sharding_options
-from .._value.adapter import Adapter
+from .._bind.saving import GATHERED_SLOTS
+from .._bind.slots import Slots
+from .._call.engine import AROUND_CALL
+from .._call.view import STAND_IN
+from .._errors import UnsupportedError
+from .._model.copies import alias
+from .._model.merge import WHILE_MERGING
+from .._model.references import SHARED
+from .._model.tree import IS_SHARDED, SLOTS, assign, is_a, join, locate, wrapped_child
+from .._model.values import SETTLE
+from .._torch.constant import class_constant
+from .._torch.modules import FSDP1
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+_RESHARD_HOOK = "_post_backward_hook_state"
 
 
-def fsdp1_adapter(module: nn.Module, bound: Bound) -> Adapter | None:
-    """The adapter of a bound model under FSDP, gathered one unit at a time. None without FSDP."""
-    units = [m for m in module.modules() if FSDP1 in m._modules]
+def _fsdp1_units(model: nn.Module) -> "list[FullyShardedDataParallel]":
+    return [cast("FullyShardedDataParallel", m) for m in model.modules() if FSDP1 in m._modules]
+
+
+def _is_fsdp2(module: nn.Module) -> bool:
+    return _is_fsdp2_class(type(module))
+
+
+@class_constant
+def _is_fsdp2_class(cls: type) -> bool:
+    return any(parent.__name__ == "FSDPModule" for parent in cls.__mro__)
+
+
+@IS_SHARDED.register
+def _is_unit(module: nn.Module) -> bool | None:
+    return FSDP1 in module._modules or _is_fsdp2(module) or None
+
+
+@SHARED.register
+def _is_wrapper_state(cls: type) -> bool | None:
+    return (
+        cls.__module__.startswith("torch.distributed.") and not issubclass(cls, nn.Module)
+    ) or None
+
+
+@SETTLE.register
+def _reshard(model: nn.Module) -> None:
+    """A forward leaves FSDP2's root gathered, with other Parameter objects in place."""
+    for module in filter(_is_fsdp2, model.modules()):
+        cast("FSDPModule", module).reshard()
+
+
+# Calling.
+
+
+@STAND_IN.register
+def _stand_in(wrapper: nn.Module, inside: Callable[[], nn.Module]) -> nn.Module | None:
+    """FSDP and DDP keep the state of a step on the wrapper, so this shares its attribute dict."""
+    name = wrapped_child(wrapper)
+    if name == FSDP1:
+        # FSDP sets itself up around the object that is called first, which must be the real one.
+        cast("FullyShardedDataParallel", wrapper).check_is_root()
+    elif not is_a(wrapper, "torch", "DistributedDataParallel"):
+        return None
+    stand_in = alias(wrapper, _stand_in_class(type(wrapper), name))
+    object.__setattr__(stand_in, "_lora_fx_inside", inside)
+    return stand_in
+
+
+@functools.cache
+def _stand_in_class(cls: type, name: str) -> type[nn.Module]:
+    inside = property(lambda self: self._lora_fx_inside())
+    return type(cls.__name__, (cls,), {"__slots__": ("_lora_fx_inside",), name: inside})
+
+
+@AROUND_CALL.register
+def _keep_marks(model: nn.Module) -> Callable[[], None] | None:
+    """Undo what a call that needs no gradient from a frozen FSDP unit does to the unit.
+
+    FSDP takes a step's last call to decide whether to gather in backward, and its first to decide
+    when to free. So off after on would read freed memory, and off before on would free nothing.
+    """
+    dist = torch.distributed
+    if not (torch.is_grad_enabled() and dist.is_available() and dist.is_initialized()):
+        return None
+    marks = [
+        (handle, handle._needs_pre_backward_unshard, hasattr(handle.flat_param, _RESHARD_HOOK))
+        for unit in _fsdp1_units(model)
+        if (handle := unit._handle)
+    ]
+
+    def restore() -> None:
+        for handle, needed, hooked in marks:
+            if not handle._needs_pre_backward_unshard and not handle.flat_param.requires_grad:
+                handle._needs_pre_backward_unshard = needed
+                if not hooked and hasattr(handle.flat_param, _RESHARD_HOOK):
+                    delattr(handle.flat_param, _RESHARD_HOOK)
+
+    return restore if marks else None
+
+
+# Saving.
+
+
+@GATHERED_SLOTS.register
+def _gathered_slots(module: nn.Module, bound: Bound) -> dict[str, Tensor] | None:
+    """Gathers one FSDP unit at a time."""
+    units = _fsdp1_units(module)
     if not units:
         return None
-    from torch.distributed.fsdp import FullyShardedDataParallel
-
-    slots = {id(m): m for m in bound.modules() if hasattr(m, "fields") and FSDP1 not in m._modules}
     found: dict[int, dict[str, Tensor]] = {}
-    owned = {
-        id(unit): [m for m in _members(unit._modules[FSDP1]) if id(m) in slots] for unit in units
-    }
     for unit in units:
-        if owned[id(unit)]:
-            with FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False):
-                for m in owned[id(unit)]:
-                    found[id(m)] = {name: getattr(m, name).detach().clone() for name in m.fields}
-    state = {
+        if own := [m for m in _members(unit.module) if isinstance(m, Slots)]:
+            with type(unit).summon_full_params(unit, recurse=False, writeback=False):
+                for slots in own:
+                    found[id(slots)] = {n: getattr(slots, n).detach().clone() for n in slots.fields}
+    return {
         join(path, SLOTS, name): tensor
         for path in bound._lora_fx_below
         for name, tensor in found.get(id(locate(bound, join(path, SLOTS))), {}).items()
     }
-    adapter: Adapter = bound._lora_fx_adapter_from(state)
-    return adapter
 
 
-def _members(module: Any) -> list[Any]:
+def _members(module: nn.Module) -> list[nn.Module]:
     """The modules of one FSDP unit: those below it, down to the next units."""
     if FSDP1 in module._modules:
         return []
     return [module, *(m for child in module.children() for m in _members(child))]
 
 
-def unsharded_skeleton(twin: nn.Module) -> None:
-    """Strip what `fully_shard` did to a model from an owned copy of it."""
-    for module in twin.modules():
-        forget_sharding(module)
+# Merging.
 
 
-def shard_as(model: nn.Module, twin: nn.Module) -> None:
-    """Make `twin`, whose parameters are DTensors already, an FSDP2 model with the same units."""
+@WHILE_MERGING.register
+def _merging(model: nn.Module, merged: nn.Module, _: object) -> AbstractContextManager[None] | None:
+    if _fsdp1_units(model):
+        raise UnsupportedError("merge into the plain model, before FSDP wraps it (FSDP2 is fine)")
+    return _sharded_again(model, merged) if any(map(_is_fsdp2, model.modules())) else None
+
+
+@contextmanager
+def _sharded_again(model: nn.Module, merged: nn.Module) -> Iterator[None]:
+    """Strip FSDP2 from the copy, whose parameters stay DTensors, then give it the same units."""
     from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor
 
-    values: Mapping[str, Any] = dict(twin.named_parameters(remove_duplicate=False))
+    for module in merged.modules():
+        _forget_sharding(module)
+    yield
+    values = dict(merged.named_parameters(remove_duplicate=False))
+    spread = {name: value for name, value in values.items() if isinstance(value, DTensor)}
     blanks: dict[int, nn.Parameter] = {}
-    for name, value in values.items():
-        if hasattr(value, "device_mesh"):  # fully_shard takes a DTensor for tensor parallelism
-            blank = nn.Parameter(
-                torch.empty(value.shape, dtype=value.dtype, device="meta"), value.requires_grad
-            )
-            assign(twin, name, blanks.setdefault(id(value), blank))
-    mesh = next(value.device_mesh for value in values.values() if hasattr(value, "device_mesh"))
+    for name, value in spread.items():  # fully_shard takes a DTensor for tensor parallelism
+        blank = torch.empty(value.shape, dtype=value.dtype, device="meta")
+        assign(merged, name, blanks.setdefault(id(value), nn.Parameter(blank, value.requires_grad)))
+    mesh = next(iter(spread.values())).device_mesh
     for name, unit in reversed(list(model.named_modules())):
-        if is_a(unit, "torch", "FSDPModule"):
-            fully_shard(twin.get_submodule(name), **{"mesh": mesh} | sharding_options(unit))
-    for name, value in values.items():
-        assign(twin, name, value)  # FSDP2 takes these up at its first forward
+        if _is_fsdp2(unit):
+            shard = cast(Callable[..., object], fully_shard)
+            shard(merged.get_submodule(name), **{"mesh": mesh} | _options(cast("FSDPModule", unit)))
+    for name, parameter in values.items():
+        assign(merged, name, parameter)  # FSDP2 takes these up at its first forward
 
 
-def assign(model: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    path, _, last = name.rpartition(".")
-    model.get_submodule(path)._parameters[last] = parameter
+def _options(unit: "FSDPModule") -> dict[str, object]:
+    """The arguments that `fully_shard` was given for a unit."""
+    state = unit._get_fsdp_state()
+    group, options = state._fsdp_param_group, dict[str, object](mp_policy=state._mp_policy)
+    if group is not None:
+        options |= {"mesh": group.mesh_info.mesh, "offload_policy": group.offload_policy}
+        if not state._auto_reshard_after_forward:
+            options["reshard_after_forward"] = group.post_forward_mesh_info is not None
+    return options
+
+
+def _forget_sharding(copy: nn.Module) -> None:
+    """Remove FSDP2's class, hooks and marks from a copy of one module of a sharded model."""
+    state = vars(copy)
+    for name in [name for name in state if "fsdp" in name or name.startswith("__composable_api")]:
+        del state[name]
+    for name, table in state.items():
+        if name.endswith("_hooks") and isinstance(table, dict):
+            for key in [key for key, hook in table.items() if _is_fsdp_hook(hook)]:
+                del table[key]
+    classes = [cls.__name__ for cls in type(copy).__mro__]
+    if "FSDPModule" in classes:
+        copy.__class__ = type(copy).__mro__[classes.index("FSDPModule") + 1]
+
+
+def _is_fsdp_hook(hook: object) -> bool:
+    return "distributed.fsdp" in str(getattr(getattr(hook, "hook", hook), "__module__", ""))

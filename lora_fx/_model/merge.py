@@ -1,73 +1,101 @@
 """`lx.merge`: a new plain model with the update folded in. The original is never touched."""
 
 import warnings
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._bind.bound import Entrance
 from .._distributed.gather import gather, is_distributed, shard_like
-from .._errors import LoraWarning, UnsupportedError
-from .._integrations.fsdp import assign, shard_as, unsharded_skeleton
+from .._errors import LoraWarning, OptionError, UnsupportedError, listing
+from .._hooks import Hook
 from .._layers.dense import changed_names, folded
 from .._layers.lowrank import merged_parameter
 from .._layers.quantized import is_quantized
 from .._layers.rules import rule_of
-from .._torch.modules import FSDP1
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Factors, Replacement, Tied, map_tensors, untied
+from .bypass import bypass_of
+from .exposure import Exposure
 from .fit import require_fit
 from .owned import owned_copy
-from .tree import is_a, is_spread, join, owner, walk
-from .values import values_of
+from .plain import dequantize_layers, own_storage
+from .references import References
+from .tree import Modules, is_bound, join, owner, walk
+from .values import settle, values_of
 
 # Warn when rounding moves a layer's update by more than this share of its norm.
 LOST_SHARE = 0.1
 
+# Given the model, its copy and the copy's tensors that are about to change: a context to do it in.
+WHILE_MERGING: Hook[[nn.Module, nn.Module, list[Tensor]], AbstractContextManager[None]] = Hook()
+# Told of the merged model's modules, and of the tensors in it that are no longer tied.
+UNTIED: Hook[[Modules, set[str]], None] = Hook()
+# A bound model as a plain copy of its base, and its adapter. `_bind/` answers this one.
+UNBIND: Hook[[nn.Module], tuple[nn.Module, object]] = Hook()
+
+Parts = dict[str, Entry]  # under "" for a module itself, else by the name of its tensor
+
 
 @torch.no_grad()
-def merge(model: nn.Module, adapter: Adapter) -> Any:
-    """A model of the same class whose weights hold the update, summed in fp32.
+def merge(
+    model: nn.Module,
+    adapter: Adapter | None = None,
+    *,
+    copy: bool = False,
+    dequantize: bool = False,
+) -> Any:
+    """A new model of the same class whose weights hold the update, summed in fp32.
 
-    It shares the storage of every untouched weight. An FSDP2 model gives an FSDP2 model, and then
-    every rank must call this.
+    Args:
+        model: The base, or a bound model. It is not changed. If it is sharded by `fully_shard`,
+            the result is too, and every rank must call this.
+        adapter: The adapter to fold in. Leave it out for a bound model.
+        copy: Share no storage with `model`. Otherwise every untouched weight is shared, so pass
+            this if you will train the result or load weights into it.
+        dequantize: Turn a quantized base into a plain model, with the values that it computes with.
+
+    Returns:
+        A plain model that needs nothing from lora_fx.
+
+    Example:
+        >>> model = nn.Linear(4, 3).requires_grad_(False)
+        >>> adapter, x = lx.init(model).map(torch.ones_like), torch.ones(2, 4)
+        >>> torch.allclose(lx.merge(model, adapter)(x), lx.functional(model)(adapter, x))
+        True
     """
-    adapter = gather(adapter)
+    settle(model)
+    given, (model, adapter) = model, _base_and_adapter(model, adapter)
     entries = untied(adapter)
     require_fit(model, entries)
-    if any(FSDP1 in m._modules or isinstance(m, Entrance) for m in model.modules()):
-        raise UnsupportedError("merge into the plain model, before lx.bind or FSDP (FSDP2 is fine)")
-    for module in model.modules():
-        if is_a(module, "torch", "FSDPModule"):
-            module.reshard()  # type: ignore[operator]
     merged = owned_copy(model, requires_grad=lambda parameter: parameter.requires_grad)
-    if is_spread(model):
-        unsharded_skeleton(merged)
     modules = dict(walk(merged))
-    parts: dict[int, tuple[str, dict[str, Entry]]] = {}
+    parts: dict[int, tuple[str, Parts]] = {}
     for key, entry in entries.items():
         path, name = owner(modules, key)
         parts.setdefault(id(modules[path]), (path, {}))[1][name] = entry
-
-    before = {
-        join(p, n): t for p, m in modules.items() for n, t in m._parameters.items() if t is not None
-    }
+    _require_no_bypass(model, merged, [path for path, _ in parts.values()])
+    if dequantize:
+        dequantize_layers(merged)
+        modules = dict(walk(merged))
+    changed = [
+        tensor
+        for path, own in parts.values()
+        for name in changed_names(rule_of(modules[path]), own)
+        if (tensor := getattr(modules[path], name)) is not None
+    ]
     lost: dict[str, float] = {}
-    for path, own in parts.values():
-        _merge_module(path, modules[path], own, lost)
-    for key, entry in adapter.items():
-        if isinstance(entry, Tied):  # equal by construction, though rounding may say otherwise
-            weight, source = join(key, "weight"), join(entry.source, "weight")
-            if (
-                weight in before
-                and before[weight] is before.get(source)
-                and not {weight, source} & {*adapter}
-            ):
-                modules[key].weight = modules[entry.source].weight
-    _settle_ties(modules, before)
-    if is_spread(model):
-        shard_as(model, merged)
+    with ExitStack() as contexts:
+        for context in WHILE_MERGING.each(model, merged, changed):
+            contexts.enter_context(context)
+        ties = _tied_groups(modules)
+        for path, own in parts.values():
+            _merge_module(path, modules[path], own, {k for keys in ties for k in keys}, lost)
+        _keep_following(modules, adapter, ties)
+        _settle_ties(modules, ties)
+        if copy:
+            own_storage(merged, given)
     if lost:
         worst = max(lost, key=lambda key: lost[key])
         warnings.warn(
@@ -80,39 +108,68 @@ def merge(model: nn.Module, adapter: Adapter) -> Any:
     return merged
 
 
-def _merge_module(path: str, module: Any, parts: dict[str, Entry], lost: dict[str, float]) -> None:
+def _base_and_adapter(model: nn.Module, adapter: object) -> tuple[nn.Module, Adapter]:
+    if is_bound(model):
+        if adapter is not None:
+            raise UnsupportedError(
+                "a bound model has an adapter already: call lx.merge(bound), or merge into the "
+                "plain model"
+            )
+        model, adapter = UNBIND.each(model)[0]
+    if not isinstance(adapter, Adapter):
+        raise OptionError(
+            f"expected an lx.Adapter, or a model bound to one, got {type(adapter).__name__}; "
+            "for a bank, merge bank[i]"
+        )
+    return model, gather(adapter)
+
+
+def _require_no_bypass(model: nn.Module, merged: nn.Module, paths: list[str]) -> None:
+    """The merged model must not lead back to the base's layers. There is no call to audit."""
+    modules = dict(walk(model))
+    problems = Exposure(References([merged]), {path: modules[path] for path in paths}).ways
+    for path in filter(None, paths):
+        above, _, name = path.rpartition(".")
+        if (reason := bypass_of(modules[above], name)) is not None:
+            problems.append(f"{path!r}: {reason}")
+    if problems:
+        way_out = "Keep such references on the model itself, or leave these layers out."
+        title = "the merged model would run base layers in place of merged ones"
+        raise UnsupportedError(listing(title, problems, way_out))
+
+
+def _merge_module(
+    path: str, module: nn.Module, parts: Parts, tied: set[str], lost: dict[str, float]
+) -> None:
     rule = rule_of(module)
+    weight_name = "" if rule is None else rule.weight_name
     for name in dict.fromkeys(changed_names(rule, parts)):
         key, old = join(path, name), getattr(module, name)
         if old is not None and (
             is_quantized(old) or old.is_meta or name not in module._parameters | module._buffers
         ):
             raise UnsupportedError(
-                f"{key!r} is quantized, offloaded or computed, so it cannot hold the update. "
-                "Merge into the model loaded plainly, in full or half precision, and quantize that"
+                f"{key!r} is quantized, offloaded or computed, so it cannot hold the update. Pass "
+                "dequantize=True for a quantized base and quantize that, or load the model plainly"
             )
         start = None if old is None else values_of(module, name)
-        like: Any = start if start is not None else values_of(module, rule.weight_name)  # type: ignore[union-attr]
-        own = {n: map_tensors(lambda t: t.to(like.device), e) for n, e in parts.items()}  # noqa: B023
-        exact: Any = start
-        if isinstance(part := own.get(name), Replacement):
-            exact = part.value
-        elif isinstance(part, Factors):
-            exact = merged_parameter(module, like, part)
-        if "" in own:
-            exact = folded(rule, module, name, exact, own[""])
+        like = values_of(module, weight_name) if start is None else start
+        assert like is not None
+        exact = _exact(module, name, start, like.device, parts)
         value = exact.to(like.dtype, memory_format=torch.contiguous_format, copy=True)
         if value.is_floating_point() and (share := _lost(exact, value, start)) > LOST_SHARE:
             lost[key] = share
-        if value.isinf().any() and not exact.isinf().any():
+        if value.itemsize > 1 and value.isinf().any() and not exact.isinf().any():
             raise UnsupportedError(f"{key!r} overflows {value.dtype}: merge into a wider model")
-        spread = old if old is not None else getattr(module, rule.weight_name)  # type: ignore[union-attr]
-        if is_distributed(spread):
-            value = shard_like(value, spread.device_mesh, spread.placements)
+        model_tensor = getattr(module, weight_name) if old is None else old
+        if is_distributed(model_tensor):
+            value = shard_like(value, model_tensor.device_mesh, model_tensor.placements)
         if name in module._buffers:
             module._buffers[name] = value
+        elif type(old) is nn.Parameter and key not in tied:
+            old.data = value  # the copy's own object, so whatever else holds it follows
         else:
-            module._parameters[name] = nn.Parameter(value, spread.requires_grad)
+            module._parameters[name] = nn.Parameter(value, model_tensor.requires_grad)
         if old is None:
             warnings.warn(
                 f"lora_bias gave {path!r} a bias that the model's config does not have, so "
@@ -122,45 +179,57 @@ def _merge_module(path: str, module: Any, parts: dict[str, Entry], lost: dict[st
             )
 
 
+def _exact(
+    module: nn.Module, name: str, start: Tensor | None, device: torch.device, parts: Parts
+) -> Tensor:
+    """The module's tensor `name` with its entries folded in, before any rounding."""
+    own = {n: map_tensors(lambda t: t.to(device), entry) for n, entry in parts.items()}
+    exact, part = start, own.get(name)
+    if isinstance(part, Replacement):
+        exact = part.value
+    elif isinstance(part, Factors) and start is not None:
+        exact = merged_parameter(module, start, part)
+    if "" in own:
+        exact = folded(rule_of(module), module, name, exact, own[""])
+    assert exact is not None
+    return exact
+
+
 def _lost(exact: Tensor, rounded: Tensor, start: Tensor | None) -> float:
     update = float((exact if start is None else exact - start.to(exact.dtype)).norm())
     return float((rounded.to(exact.dtype) - exact).norm()) / update if update else 0.0
 
 
-def _settle_ties(modules: dict[str, Any], before: dict[str, nn.Parameter]) -> None:
-    """Keep tied what came out equal, and tell transformers about what did not."""
+def _tied_groups(modules: Modules) -> list[list[str]]:
+    """The paths of each parameter that has several."""
     groups: dict[int, list[str]] = {}
-    for key, parameter in before.items():
-        groups.setdefault(id(parameter), []).append(key)
+    for path, module in modules.items():
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                groups.setdefault(id(parameter), []).append(join(path, name))
+    return [keys for keys in groups.values() if len(keys) > 1]
+
+
+def _keep_following(modules: Modules, adapter: Adapter, ties: list[list[str]]) -> None:
+    """A head that follows its embedding is equal to it, though rounding may say otherwise."""
+    for key, entry in adapter.items():
+        if isinstance(entry, Tied):
+            pair = {join(key, "weight"), join(entry.source, "weight")}
+            if any(pair <= set(keys) for keys in ties) and pair.isdisjoint(adapter):
+                modules[key].weight = modules[entry.source].weight
+
+
+def _settle_ties(modules: Modules, ties: list[list[str]]) -> None:
+    """Keep tied what came out equal, and tell the model's library about what did not."""
     split: set[str] = set()
-    for keys in groups.values():
-        kept: list[Tensor] = []
-        for key in keys if len(keys) > 1 else ():
+    for keys in ties:
+        kept: list[nn.Parameter] = []
+        for key in keys:
             path, _, name = key.rpartition(".")
-            value = modules[path]._parameters[name]
+            value = modules[path].get_parameter(name)
             same = next((t for t in kept if t is value or torch.equal(t, value)), None)
             kept += [value] if same is None else []
             modules[path]._parameters[name] = value if same is None else same
         split.update(keys if len(kept) > 1 else ())
-    for path, module in modules.items() if split else ():
-        if is_a(module, "transformers", "PreTrainedModel"):
-            _untie_config(module, {key.removeprefix(f"{path}.") for key in split})
-
-
-def _untie_config(model: Any, split: set[str]) -> None:
-    """Make a reload agree. With the flag off every tie is gone, so each needs its own copy."""
-    ties = {**model.get_expanded_tied_weights_keys(), **model.all_tied_weights_keys}
-    if not split & ties.keys():
-        return
-    # T5 reads the flag as "scale the decoder's output"; it unties on reload where values differ.
-    has_flag = not hasattr(model.config, "scale_decoder_outputs")
-    if has_flag:
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = (
-            False
-        )
-    for target, source in list(ties.items()):
-        value = model.get_parameter(target)
-        if has_flag or value is not model.get_parameter(source):
-            assign(model, target, nn.Parameter(value.clone(), value.requires_grad))
-            del ties[target]
-    model.all_tied_weights_keys, model._tied_weights_keys = ties, dict(ties)
+    if split:
+        UNTIED.each(modules, split)

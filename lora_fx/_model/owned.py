@@ -2,48 +2,49 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from torch import nn
 
-from .._torch.modules import RunningNorm
+from .._hooks import Hook
+from .._torch.modules import STANDARD, RunningNorm
 from .._torch.tensors import same_class_parameter
-from .references import STANDARD, Rebinder, shallow
+from .copies import Copier
+from .references import References
 
-_CONFIGS = ("config", "generation_config")
+M = TypeVar("M", bound=nn.Module)
+
+# Is this attribute a record of settings that its library edits in place? A copy gets its own.
+IS_SETTINGS: Hook[[str, object], bool] = Hook()
 
 
-def owned_copy(model: nn.Module, requires_grad: Callable[[nn.Parameter], bool]) -> Any:
-    """Ties, shared modules and compiled calls carry over. Running statistics are copied."""
-    copies = {id(module): shallow(module) for module in model.modules()}
-    parameters = {id(p): _parameter(p, requires_grad(p), copies) for p in model.parameters()}
-    rebinder, configs = Rebinder(copies, deep=True), dict[int, Any]()
-    for twin in copies.values():
-        state = vars(twin)
-        state.update(rebinder.attributes(twin))
+def owned_copy(model: M, requires_grad: Callable[[nn.Parameter], bool]) -> M:
+    """Ties, shared modules and every reference carry over. Running statistics are copied."""
+    modules, parameters = list(model.modules()), [p for _, p in nn.Module.named_parameters(model)]
+    twins: dict[int, object] = {id(p): _parameter(p, requires_grad(p)) for p in parameters}
+    leading = References([model]).leading_to([*map(id, modules), *twins], copyable=True)
+    copier, settings = Copier(leading, dict(twins)), dict[int, object]()
+    root = copier(model)
+    for module in modules:
+        state = vars(copier(module))
         for name, value in state.items():
-            if name in _CONFIGS and hasattr(value, "to_json_string"):  # Trainer edits these
-                state[name] = copy.deepcopy(value, configs)
-            elif isinstance(value, (dict, set, list)) and (
-                name in STANDARD or type(value) in (dict, set, list)
-            ):
+            if name in STANDARD and isinstance(value, (dict, set)):
+                state[name] = value.copy()
+            elif type(value) in (dict, set, list) and value is vars(module)[name]:
                 state[name] = copy.copy(value)
-        for name in STANDARD:
-            if name.endswith("_hooks"):
-                state[name].update({key: rebinder(hook) for key, hook in state[name].items()})
-        state["_modules"].update({k: copies.get(id(m)) for k, m in twin._modules.items()})
-        state["_parameters"].update({k: parameters.get(id(p)) for k, p in twin._parameters.items()})
-        if isinstance(twin, RunningNorm):
-            state["_buffers"].update({k: b.clone() for k, b in twin.named_buffers(recurse=False)})
-    return copies[id(model)]
+            elif name not in STANDARD and IS_SETTINGS.first(name, value):
+                state[name] = copy.deepcopy(value, settings)
+        if isinstance(module, RunningNorm):
+            state["_buffers"].update({k: b.clone() for k, b in module.named_buffers(recurse=False)})
+    for twin in twins.values():  # a quantized parameter may point back at its layer
+        vars(twin).update({name: copier.follow(value) for name, value in vars(twin).items()})
+    return root
 
 
-def _parameter(parameter: Any, requires_grad: bool, copies: dict[int, Any]) -> Any:
+def _parameter(parameter: nn.Parameter, requires_grad: bool) -> nn.Parameter:
     if type(parameter) is nn.Parameter or not issubclass(type(parameter), nn.Parameter):
         return nn.Parameter(parameter.detach(), requires_grad)
-    twin = same_class_parameter(parameter, requires_grad)  # bitsandbytes
+    twin = same_class_parameter(parameter, requires_grad)
     for name, value in vars(parameter).items():
-        vars(twin)[name] = (
-            copy.copy(value) if name == "quant_state" else copies.get(id(value), value)
-        )
+        vars(twin)[name] = copy.copy(value) if IS_SETTINGS.first(name, value) else value
     return twin

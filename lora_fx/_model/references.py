@@ -1,138 +1,147 @@
-"""Shallow copies of modules whose methods, closures and compiled calls point at the copies.
+"""Finding everything on a model that leads to some of its modules.
 
-A module can hold callables bound to itself: `module.compile()` and accelerate's hooks both leave
-one. In a plain copy they would run the original, and so silently skip the adapter.
+A model reaches a layer through more than its tree of children: through helper objects, lists,
+partials, bound methods, closures and hooks. A copy of the model has to copy those too, or they
+would lead back to the original. This file finds them, and `copies.py` copies them.
 """
 
-import copy
-from collections.abc import Mapping
-from dataclasses import is_dataclass
-from functools import partial
-from types import CellType, FunctionType, MethodType, SimpleNamespace
-from typing import Any
+import functools
+import gc
+import logging
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 
-from torch import nn
+from torch import Tensor, nn
 
-from .._torch.modules import COMPILED_CALL, COMPILED_ORIGINALS
+from .._hooks import Hook
+from .._torch.constant import class_constant
+from .._torch.modules import is_compiler_state
 
-STANDARD = frozenset(vars(nn.Module()))
-# transformers keeps its compiled decode step here; a copy compiles its own.
-CACHES = ("_compiled_call", "_last_compile_config")
+# Is this a class whose objects manage a model's tensors, and must stay one of a kind? They are
+# shared with a copy as they are. The copy shares its modules' tables of tensors, so that works.
+SHARED: Hook[[type], bool] = Hook()
+# The attributes in which a module of this class caches something that holds its own results.
+# A copy starts without them.
+CACHES: Hook[[type], tuple[str, ...]] = Hook()
 
-
-def shallow(module: nn.Module) -> Any:
-    """A module of the same class, sharing everything but its attribute dict."""
-    twin = object.__new__(type(module))
-    state = vars(twin)
-    state.update(vars(module))
-    for name in CACHES:
-        state.pop(name, None)
-    return twin
-
-
-def _is_record(value: Any) -> bool:
-    plain = isinstance(value, SimpleNamespace) or is_dataclass(value)
-    return plain and not isinstance(value, (type, nn.Module))
+_NEVER_ON_THE_WAY = (type, ModuleType, FrameType, CodeType, Tensor, logging.Logger)
+CONTAINERS = (dict, list, set, deque, tuple, frozenset)
+_REBUILT = (MethodType, BuiltinMethodType, FunctionType, CellType, MappingProxyType, weakref.ref)
 
 
-class Rebinder:
-    """Replaces modules by their copies wherever a value holds them. `copies` is keyed by id.
+@class_constant
+def caches_of(cls: type) -> tuple[str, ...]:
+    return tuple(name for names in CACHES.each(cls) for name in names)
 
-    With `deep` it also looks into the rarer holders: ordered dicts, named tuples, namespaces and
-    dataclasses. A call does that only for a model that is known to have such references.
-    """
 
-    def __init__(self, copies: Mapping[int, Any], deep: bool) -> None:
-        self.copies, self.deep = copies, deep
-        self.found: set[int] = set()
-        self._seen: dict[int, tuple[Any, Any]] = {}
+@class_constant
+def _is_dead_end(cls: type) -> bool:
+    return issubclass(cls, _NEVER_ON_THE_WAY) or is_compiler_state(cls) or bool(SHARED.first(cls))
 
-    def attributes(self, module: nn.Module) -> dict[str, Any]:
-        """The new values of those of a module's own attributes that change."""
-        state, changed = vars(module), {}
-        for name in state.keys() - STANDARD:
-            old = state[name]
-            if self.deep or callable(old) or type(old) in (list, tuple, dict):
-                new = self(old)
-                if new is old and name in ("forward", COMPILED_CALL):
-                    new = self._object(old)
-                if new is not old:
-                    changed[name] = new
-        return changed
 
-    def __call__(self, value: Any) -> Any:
-        key = id(value)
-        if key in self.copies:
-            self.found.add(key)
-            return self.copies[key]
-        usual = isinstance(value, (MethodType, partial, FunctionType, list, tuple, dict))
-        if not usual and not (self.deep and _is_record(value)):
-            return value
-        if key not in self._seen:
-            self._seen[key] = value, value  # a cycle ends here
-            self._seen[key] = value, self._rebuild(value)
-        return self._seen[key][1]
+@class_constant
+def can_copy(cls: type) -> bool:
+    """Whether an object of this class can be made again with other contents."""
+    if issubclass(cls, nn.Module):
+        return True
+    if hasattr(cls, "__del__") or issubclass(cls, threading.Thread):
+        return False  # a second owner would release what the first still uses
+    if cls in (*_REBUILT, *weakref.ProxyTypes):
+        return True
+    if issubclass(cls, (*CONTAINERS, functools.partial, SimpleNamespace)):
+        return True
+    try:
+        object.__new__(cls)
+    except TypeError:  # its contents are kept in C, as a generator's or an lru_cache's are
+        return False
+    return True
 
-    def _all(self, values: Any) -> list[Any] | None:
-        """The values rebound, or None if none changes."""
-        new = [self(value) for value in values]
-        return new if any(a is not b for a, b in zip(new, values, strict=True)) else None
 
-    def _rebuild(self, value: Any) -> Any:
-        if isinstance(value, MethodType):
-            pair = self._all((value.__func__, value.__self__))
-            return MethodType(*pair) if pair else value
-        if isinstance(value, partial):
-            parts = self._all((value.func, *value.args, *value.keywords.values()))
-            if parts is None:
-                return value
-            end = 1 + len(value.args)
-            keywords = dict(zip(value.keywords, parts[end:], strict=True))
-            return self._with_attributes(partial(parts[0], *parts[1:end], **keywords), value)
-        if isinstance(value, FunctionType):
-            return self._function(value)
-        if not isinstance(value, (list, tuple, dict)):
-            return self._object(value)
-        if len(value) > 1000:
-            return value  # data, such as a vocabulary
-        new = self._all(value.values() if isinstance(value, dict) else value)
-        if new is None:
-            return value
-        if isinstance(value, dict):
-            twin = copy.copy(value)
-            twin.update(zip(value, new, strict=True))
-            return twin
-        return getattr(type(value), "_make", type(value))(new)
+@class_constant
+def slot_names(cls: type) -> tuple[str, ...]:
+    """The attributes that the objects of a class keep in `__slots__`."""
+    slotted = [parent for parent in cls.__mro__ if "__slots__" in vars(parent)]
+    members = [item for parent in slotted for item in vars(parent).items()]
+    return tuple(name for name, member in members if isinstance(member, MemberDescriptorType))
 
-    def _function(self, fn: FunctionType) -> Any:
-        cells, changed = list(fn.__closure__ or ()), False
-        for i, cell in enumerate(cells):
-            try:
-                old = cell.cell_contents
-            except ValueError:  # not yet assigned
+
+def referent(value: object) -> object:
+    """What a weak reference or a weak proxy stands for, or None."""
+    try:
+        # A proxy passes every attribute on, so a method of its object gives that object away.
+        return value() if type(value) is weakref.ref else value.__repr__.__self__  # type: ignore[attr-defined]
+    except (ReferenceError, AttributeError):
+        return None
+
+
+def held_by(value: object) -> Iterable[object]:
+    """The objects that `value` holds directly."""
+    cls = type(value)
+    if cls is FunctionType:  # not its globals: no copy can redirect those
+        assert isinstance(value, FunctionType)
+        return (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))
+    if cls is weakref.ref or cls in weakref.ProxyTypes:
+        return (referent(value),)
+    if isinstance(value, weakref.ref):
+        return (weakref.ref.__call__(value),)
+    if isinstance(value, nn.Module):
+        caches = caches_of(cls)
+        return [held for name, held in vars(value).items() if name not in caches]
+    return gc.get_referents(value)
+
+
+class References:
+    """Who holds whom, among all that can be reached from some starting points."""
+
+    def __init__(self, starts: Iterable[object], ends: Collection[int] = ()) -> None:
+        """The search does not go on through the objects whose ids are in `ends`."""
+        self.objects: dict[int, object] = {}
+        self._holders: dict[int, list[int]] = defaultdict(list)
+        self._ends = ends
+        self.add(starts)
+
+    def add(self, starts: Iterable[object]) -> None:
+        pending = list(starts)
+        while pending:
+            value = pending.pop()
+            key = id(value)
+            if key in self.objects:
                 continue
-            if (new := self(old)) is not old:
-                cells[i], changed = CellType(new), True
-        defaults = self(fn.__defaults__)
-        if not changed and defaults is fn.__defaults__:
-            return fn
-        twin = FunctionType(fn.__code__, fn.__globals__, fn.__name__, defaults, tuple(cells))
-        twin.__kwdefaults__ = fn.__kwdefaults__
-        return self._with_attributes(twin, fn)
+            self.objects[key] = value
+            if key in self._ends or _is_dead_end(type(value)):
+                continue
+            # Python does not track an object that cannot hold others, such as a vocabulary.
+            for held in filter(gc.is_tracked, held_by(value)):
+                self._holders[id(held)].append(key)
+                if not (isinstance(held, dict) and type(held).__len__ is dict.__len__ and not held):
+                    pending.append(held)
 
-    def _with_attributes(self, twin: Any, original: Any) -> Any:
-        for name, value in vars(original).items():
-            vars(twin)[name] = self(value) if name in COMPILED_ORIGINALS else value
-        return twin
+    def leading_to(self, targets: Iterable[int], *, copyable: bool) -> set[int]:
+        """The ids of the targets and of all that leads to one: if told, by copyable steps only."""
+        found = set(targets)
+        pending = list(found)
+        while pending:
+            for holder in self._holders.get(pending.pop(), ()):
+                if holder not in found and (not copyable or can_copy(type(self.objects[holder]))):
+                    found.add(holder)
+                    pending.append(holder)
+        return found
 
-    def _object(self, value: Any) -> Any:
-        """A record, or a callable that holds a module's method as mixed-precision wrappers do."""
-        if isinstance(value, (nn.Module, type, FunctionType, MethodType, partial)):
-            return value
-        state = getattr(value, "__dict__", {})
-        new = self._all(state.values())
-        if new is None:
-            return value
-        twin = copy.copy(value) if _is_record(value) else object.__new__(type(value))
-        vars(twin).update(zip(state, new, strict=True))
-        return twin
+
+def leads_to(start: object, target: object) -> bool:
+    found = References([start], {id(target)}).leading_to([id(target)], copyable=True)
+    return id(start) in found

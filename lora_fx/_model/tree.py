@@ -1,18 +1,30 @@
-"""Paths in a module tree. Wrappers (compiled, FSDP, checkpointed, DDP) have no name in a path."""
+"""Paths in a module tree. torch's wrappers (compiled, sharded, checkpointed) have no name there."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor, nn
 
 from .._errors import OptionError
-from .._torch.constant import constant
+from .._hooks import Hook
+from .._torch.constant import class_constant
 from .._torch.modules import WRAPPERS
 
 SLOTS = "lora_fx"  # in a bound model, the child that holds a layer's share of the adapter
 
-
 Modules = dict[str, nn.Module]  # by path
+
+# Does this very module spread its parameters over several processes?
+IS_SHARDED: Hook[[nn.Module], bool] = Hook()
+# For an object that holds several models and is no module: a module with those as its children.
+AS_MODULE: Hook[[object], nn.Module] = Hook()
+
+
+def as_module(model: object) -> nn.Module:
+    """The model itself, or for one that is no module, a module with its parts as children."""
+    module = model if isinstance(model, nn.Module) else AS_MODULE.first(model)
+    if module is None:
+        raise OptionError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
+    return module
 
 
 def wrapped_child(module: nn.Module) -> str | None:
@@ -20,16 +32,26 @@ def wrapped_child(module: nn.Module) -> str | None:
     return _wrapped_child(type(module))
 
 
-@constant
+@class_constant
 def _wrapped_child(cls: type) -> str | None:
     ours = [c.__name__ for c in cls.__mro__ if c.__module__.startswith("torch.")]
     return next((WRAPPERS[name] for name in ours if name in WRAPPERS), None)
 
 
-def unwrap(module: Any) -> Any:
-    while (name := wrapped_child(module)) is not None:
-        module = module._modules[name]
+def unwrap(module: nn.Module) -> nn.Module:
+    while (name := _wrapped_child(type(module))) is not None:
+        module = getattr(module, name)
     return module
+
+
+def plain_class(module: nn.Module) -> type[nn.Module]:
+    """The module's class, without what `lx.bind` has mixed into it."""
+    return getattr(type(module), "_lora_fx_class", type(module))
+
+
+def is_bound(model: nn.Module) -> bool:
+    """Whether any part of the model is a result of `lx.bind`."""
+    return any(hasattr(type(module), "_lora_fx_class") for _, module in walk(model))
 
 
 def join(*names: str) -> str:
@@ -44,7 +66,7 @@ def is_under(path: str, root: str) -> bool:
     return not root or path == root or path.startswith(f"{root}.")
 
 
-def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
+def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Every module with its path. One that is shared comes once under each of its paths."""
     if not isinstance(module, nn.Module):
         raise OptionError(f"the model must be a torch.nn.Module, got {type(module).__name__}")
@@ -52,21 +74,21 @@ def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
     yield path, module
     for name, child in module._modules.items():
         if child is not None and name != SLOTS:
-            yield from walk(child, join(path, name))
+            yield from walk(child, f"{path}.{name}" if path else name)
 
 
-def locate(model: nn.Module, path: str) -> Any:
+def locate(model: nn.Module, path: str) -> nn.Module | None:
     """The module at `path`, or None."""
     module = unwrap(model)
     for name in path.split(".") if path else ():
-        module = module._modules.get(name)
-        if module is None:
+        child = module._modules.get(name)
+        if child is None:
             return None
-        module = unwrap(module)
+        module = unwrap(child)
     return module
 
 
-def owner(modules: dict[str, Any], key: str) -> tuple[str, str]:
+def owner(modules: Modules, key: str) -> tuple[str, str]:
     """Split an adapter's key into a module's path and a tensor's name, "" for the module itself."""
     if key in modules:
         return key, ""
@@ -80,17 +102,20 @@ def own_state(module: nn.Module) -> dict[str, Tensor]:
     return {k: v for k, v in {**module._parameters, **kept}.items() if v is not None}
 
 
+def assign(model: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    path, _, last = name.rpartition(".")
+    model.get_submodule(path)._parameters[last] = parameter
+
+
 def is_a(value: object, package: str, name: str) -> bool:
     """`isinstance` for a class of a package that need not be installed."""
-    classes = type(value).__mro__
-    return any(c.__name__ == name and c.__module__.startswith(f"{package}.") for c in classes)
+    return is_subclass(type(value), package, name)
 
 
-def is_sharded(module: nn.Module) -> bool:
-    """Whether this very module is a unit of FSDP or FSDP2."""
-    return is_a(module, "torch", "FSDPModule") or is_a(module, "torch", "FullyShardedDataParallel")
+def is_subclass(cls: type, package: str, name: str) -> bool:
+    return any(c.__name__ == name and c.__module__.startswith(f"{package}.") for c in cls.__mro__)
 
 
-def is_spread(module: nn.Module) -> bool:
+def is_spread(model: nn.Module) -> bool:
     """Whether every rank must take part in reading this model."""
-    return any(map(is_sharded, module.modules()))
+    return any(IS_SHARDED.first(module) for module in model.modules())

@@ -1,35 +1,45 @@
 """A module's own tensors: their values, where new ones for it belong, and which are tied."""
 
-from typing import Any
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._distributed.gather import whole
+from .._hooks import Hook
 from .._layers.quantized import is_quantized
 from .._value.entries import Replacement
-from .tree import join
+from .tree import Modules, join
+
+# The device that a module runs on, if that is not where its weights are kept.
+EXECUTION_DEVICE: Hook[[nn.Module], torch.device] = Hook()
+# The values of a module's tensor that is on the meta device, if they are kept elsewhere.
+OFFLOADED: Hook[[nn.Module, str], Tensor] = Hook()
+# Told before a model's parameters are read, to put back what a call has left gathered.
+SETTLE: Hook[[nn.Module], None] = Hook()
 
 
-def placement(module: Any) -> tuple[torch.device, torch.dtype]:
+def settle(model: nn.Module) -> None:
+    if isinstance(model, nn.Module):
+        SETTLE.each(model)
+
+
+def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
     """The device and dtype of new factors for a module. They get real values on a meta base."""
     weight = next(module.parameters(), None)
-    hook = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
     device = torch.device("cpu") if weight is None or weight.is_meta else weight.device
     wide = weight is not None and weight.dtype == torch.float64
-    return device if hook is None else torch.device(hook), torch.float64 if wide else torch.float32
+    return EXECUTION_DEVICE.first(module) or device, torch.float64 if wide else torch.float32
 
 
-def values_of(module: Any, name: str) -> Tensor | None:
+def values_of(module: nn.Module, name: str) -> Tensor | None:
     """All of a tensor's values, though it be sharded or offloaded. None if it has none yet."""
-    tensor = getattr(module, name)
+    tensor: Tensor = getattr(module, name)
     if not tensor.is_meta:
         return tensor if is_quantized(tensor) else whole(tensor.detach())
-    offloaded = getattr(getattr(module, "_hf_hook", None), "weights_map", None)
-    return None if offloaded is None else offloaded[name].to(placement(module)[0])
+    offloaded = OFFLOADED.first(module, name)
+    return None if offloaded is None else offloaded.to(placement(module)[0])
 
 
-def tied_to(modules: dict[str, Any], path: str, name: str) -> list[str]:
+def tied_to(modules: Modules, path: str, name: str) -> list[str]:
     """The tensor paths, on other modules, of the parameter `name` of the module at `path`."""
     module = modules[path]
     found: dict[tuple[int, str], str] = {}
@@ -41,7 +51,7 @@ def tied_to(modules: dict[str, Any], path: str, name: str) -> list[str]:
     return list(found.values())
 
 
-def replacement(module: Any, name: str, value: Tensor, trained: bool) -> Replacement:
+def replacement(module: nn.Module, name: str, value: Tensor, trained: bool) -> Replacement:
     """An entry that holds its own copy of `value`: in fp32 if trained, else as the module's."""
     device, dtype = placement(module)
     if not trained:  # a float count keeps the adapter usable with torch.func.grad

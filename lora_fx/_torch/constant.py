@@ -1,29 +1,48 @@
-"""Two ways of telling Dynamo what it may keep."""
+"""Telling Dynamo what it may keep: the results of pure functions, and a cache to itself."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, TypeVar, cast
+from typing import ParamSpec, TypeVar, cast
 
 import torch
 
-F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-def constant(fn: F) -> F:
-    """Cache a pure function of constants. Dynamo runs it while tracing, not through it."""
-    cached = functools.lru_cache(maxsize=1024)(fn)
+def constant(fn: Callable[P, R]) -> Callable[P, R]:
+    """Cache a pure function of strings and tuples. Dynamo runs it while tracing, not through it."""
+    cached = cast(Callable[P, R], functools.lru_cache(maxsize=1024)(fn))
 
-    def call(*args: Any) -> Any:
-        return cached(*args)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return cached(*args, **kwargs)
 
-    call.__name__ = fn.__name__
-    call.__doc__ = fn.__doc__
-    vars(call)["cache_clear"] = cached.cache_clear
-    return cast(F, torch.compiler.assume_constant_result(call))
+    call.__name__, call.__doc__ = fn.__name__, fn.__doc__
+    vars(call)["cache_clear"] = getattr(cached, "cache_clear")  # noqa: B009
+    return cast(Callable[P, R], torch.compiler.assume_constant_result(call))
 
 
-def with_own_code(fn: Any, name: str) -> Any:
+def class_constant(fn: Callable[[type], R]) -> Callable[[type], R]:
+    """`constant` for a function of a class, which it does not keep alive.
+
+    A parametrized layer has a class of its own, and that class holds the layer.
+    """
+    known: weakref.WeakKeyDictionary[type, R] = weakref.WeakKeyDictionary()
+
+    def call(cls: type) -> R:
+        try:
+            return known[cls]
+        except KeyError:
+            return known.setdefault(cls, fn(cls))
+
+    call.__name__, call.__doc__ = fn.__name__, fn.__doc__
+    vars(call)["cache_clear"] = known.clear
+    return cast(Callable[[type], R], torch.compiler.assume_constant_result(call))
+
+
+def with_own_code(fn: Callable[P, R], name: str) -> Callable[P, R]:
     """A copy of a function that has a compile cache, and so a recompile limit, to itself."""
     code = fn.__code__.replace(co_name=name)
     copy = FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._call.slots import Slots
+from .._bind.slots import Slots
 from .._distributed.gather import whole
 from .._errors import OptionError
 from .._value.adapter import Adapter, as_adapter

@@ -1,0 +1,182 @@
+"""A bound model's call: the engine's `Call`, with each layer's entries taken from its `Slots`."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Concatenate, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from .._call.call import ADAPTED, Call, Target
+from .._call.engine import Args, Kwargs
+from .._call.host import Host
+from .._call.layer import Layer
+from .._call.lazy import Adapted
+from .._call.routing import is_off, make_route
+from .._errors import UnsupportedError
+from .._layers.route import Place, Route
+from .._model.tree import SLOTS, Modules, locate, unwrap
+from .._torch.dynamo import Trace, ask_while_tracing, never_a_graph
+from .._torch.modules import has_forward_hooks
+from .._torch.tensors import assert_in_graph, is_transformed
+from .._value.entries import Entry
+from .binding import Binding
+from .slots import Slots
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class BoundCall(Call):
+    """`module` is where the call enters, at `path`, and `below` lists its adapted modules."""
+
+    @never_a_graph(callees=True)
+    def __init__(
+        self,
+        module: nn.Module,
+        binding: Binding,
+        path: str,
+        below: tuple[str, ...],
+        enabled: bool | Tensor,
+        inputs: tuple[Args, Kwargs],
+        generating: bool,
+    ) -> None:
+        route, selection = None, binding.selection
+        if not is_off(enabled):
+            if selection is not None:
+                selection.require_fresh()
+            training = not torch.compiler.is_compiling() and torch.is_grad_enabled()
+            if training and not binding.is_computed:
+                training = any(p.requires_grad for p in module.parameters())
+            training = training and not generating
+            route = make_route(selection, enabled, inputs, training=training, generating=generating)
+        self.model, self.plan, self.route, self.entries = module, binding.plan, route, {}
+        self.binding, self.path, self.keys, self.is_sharded = binding, path, below, False
+        if isinstance(enabled, Tensor):
+            self._require_base_statistics()
+
+    def _statistics(self) -> dict[str, dict[str, Tensor]]:
+        """The base's running statistics for the modules of this call, by their paths from here."""
+        start = len(self.path) + 1 if self.path else 0
+        inside = f"{self.path}." if self.path else ""
+        found = self.binding.statistics.items()
+        return {path[start:]: saved for path, saved in found if path.startswith(inside)}
+
+    def _require_base_statistics(self) -> None:
+        message = (
+            "training has moved this bound model's running statistics, so a tensor for enabled= "
+            "cannot give the base: pass a bool, or list the norms in lx.init's full="
+        )
+        for path, saved in self._statistics().items():
+            norm = locate(self.model, path)
+            if norm is None or norm.training or saved["running_mean"].is_meta:
+                continue
+            mean = cast(Tensor, norm.running_mean)
+            same = (mean == saved["running_mean"].to(mean)).all()
+            if is_transformed():
+                assert_in_graph(same, f"lora_fx: {message}")
+            elif not same:
+                raise UnsupportedError(message)
+
+    def targets(self, extra: tuple[str, ...] = ()) -> list[Target]:
+        return super().targets(extra if self.route is not None else tuple(self._statistics()))
+
+    def attributes(self, target: Target) -> dict[str, object]:
+        attributes: dict[str, object] = {ADAPTED: True}
+        if self.route is None and self.binding.statistics:
+            for name, saved in self._statistics().get(target.path, {}).items():
+                if not saved.is_meta:  # a copy, as a call in training mode writes to it
+                    attributes[name] = saved.to(getattr(target.module, name), copy=True)
+        return attributes
+
+    def layer(self, target: Target, base: nn.Module) -> Adapted | None:
+        slots = base._modules.get(SLOTS)
+        if slots is None and target.keys:
+            self.refuse(f"{target.path!r} was replaced after lx.bind; bind the changed model anew")
+        if self.route is None:
+            return None
+        if slots is None:
+            return Layer(base, {}, self.route, self.place(target))
+        if self.is_sharded or not isinstance(slots, Slots) or has_forward_hooks(slots):
+            return _LateLayer(base, slots, self.route, self.place(target))
+        # Taken now, so that a recomputation meets the tensors that `functional_call` has put there.
+        return Layer(base, slots.resolved(), self.route, self.place(target))
+
+    def given_forward(self, module: nn.Module) -> Callable[..., object]:
+        return as_given(module.forward)
+
+    def originals(self) -> Modules:
+        return {} if self.route is None else dict(self.binding.originals.items())
+
+    def check_originals(self, *, before: bool) -> str | None:
+        if self.route is None:
+            return None
+        return ask_while_tracing(_note_originals if before else _new_original, self.binding)
+
+
+def as_given(forward: Callable[..., object]) -> Callable[..., object]:
+    """A forward that was set on a module of a bound model, without the part that enters."""
+    if isinstance(forward, MethodType):
+        return MethodType(getattr(forward.__func__, "__wrapped__"), forward.__self__)  # noqa: B009
+    return cast(Callable[..., object], getattr(forward, "__wrapped__", forward))
+
+
+def _originals_met(trace: Trace, binding: Binding) -> set[str]:
+    adapted = {path for path, _ in binding.keys.values()} | binding.tied.keys()
+    return {path for path in adapted if trace.has_met(binding.originals.get(path, trace))}
+
+
+def _note_originals(trace: Trace, binding: Binding) -> None:
+    trace.notes["originals"] = _originals_met(trace, binding)
+
+
+def _new_original(trace: Trace, binding: Binding) -> str | None:
+    new = _originals_met(trace, binding) - cast(set[str], trace.notes["originals"])
+    if new:  # the graph breaks here, and the eager call that follows has to raise too
+        binding.plan.suspected = True
+        binding.plan.surveys.clear()
+    return min(new, default=None)
+
+
+class _LateLayer(Host):
+    """Calls the slots for its entries each time: a sharding wrapper gathers them only then."""
+
+    def __init__(self, base: nn.Module, slots: nn.Module, route: Route, place: Place) -> None:
+        super().__init__(base)
+        inner = cast(Slots, unwrap(slots))
+        self.names, self.replaces = inner.names, inner.replaces
+        self.route, self.place = route, place
+
+    def _use(
+        self, method: Callable[Concatenate[Layer, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        def use(
+            parts: dict[str, Entry], /, *args: "P.args", **kwargs: "P.kwargs"
+        ) -> R:  # quoted: Dynamo cannot guard them
+            layer = Layer(self.base, parts, self.route, self.place)
+            layer.share_host(self)
+            return method(layer, *args, **kwargs)
+
+        return cast(R, cast(nn.Module, self.base._modules[SLOTS])(use, *args, **kwargs))
+
+    @never_a_graph(callees=True)
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return self._use(Layer.forward, *args, **kwargs)
+
+    def dense(self, name: str) -> Tensor:
+        return self._use(lambda layer: layer.dense(name).clone())  # the original is freed on return
+
+    def is_own_product(self, name: str, lookup: bool) -> bool:
+        return self._use(Layer.is_own_product, name, lookup)
+
+    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return self._use(Layer.product, x, bias)
+
+    def add_bias(self, name: str, y: Tensor) -> Tensor:
+        return self._use(Layer.add_bias, name, y)
+
+    def differentiable(self) -> list[Tensor] | None:
+        return [] if self.route.training else None
+
+    def has_one_matrix(self, name: str) -> bool:
+        return False

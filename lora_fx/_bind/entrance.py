@@ -1,0 +1,163 @@
+"""The ways into a bound model. Whichever is used first applies the adapter, and the rest see that.
+
+A bound model can be entered at its root, at any module above an adapted layer, or by a method.
+"""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from types import FunctionType, MethodType
+from typing import cast
+
+from torch import Tensor, nn
+
+from .._call.call import ADAPTED
+from .._call.engine import Args, Kwargs, run
+from .._errors import UnsupportedError
+from .._model.exposure import names_in
+from .._model.tree import locate
+from .._torch.constant import with_own_code
+from .._torch.dynamo import never_a_graph
+from .._torch.modules import COMPILED_CALL, has_forward_hooks
+from .binding import Binding
+from .call import BoundCall, as_given
+
+Method = Callable[..., object]
+When = Callable[["Entrance", bool | Tensor, Args, Kwargs], bool]
+
+_SAVED_FORWARD = "_lora_fx_inner"  # in a pickle: a forward that was set on the instance
+_NUMBERS = itertools.count()
+_CODE_NAME = "lora_fx_entrance"
+
+
+class Entrance(nn.Module):
+    """Mixed into the class of each adapted module of a bound model, and of each one above."""
+
+    _lora_fx_class: type[nn.Module]  # the class that this is mixed into
+    _lora_fx_binding: Binding
+    _lora_fx_path: str
+    _lora_fx_below: tuple[str, ...] = ()  # the paths, from here, of the adapted modules
+    _lora_fx_adapted = False
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "forward" and callable(value):  # it would hide the class's, which enters
+            value = _entering_forward(self, value)
+        super().__setattr__(name, value)  # type: ignore[arg-type]
+
+    def __getstate__(self) -> dict[str, object]:
+        state = dict(cast(Mapping[str, object], super().__getstate__()))  # type: ignore[no-untyped-call]
+        if "forward" in state:
+            state[_SAVED_FORWARD] = as_given(cast(Method, state.pop("forward")))
+        return state
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if _SAVED_FORWARD in state:
+            self.forward = vars(self).pop(_SAVED_FORWARD)
+
+
+@never_a_graph(callees=False)
+def enter(
+    module: Entrance, method: Method, enabled: bool | Tensor, args: Args, kwargs: Kwargs
+) -> object:
+    """Return `method(module, *args, **kwargs)` with the adapter applied exactly once."""
+    if _is_inside(module, enabled):
+        return method(module, *args, **kwargs)
+    binding, path, below = module._lora_fx_binding, module._lora_fx_path, module._lora_fx_below
+    generating = method is getattr(module._lora_fx_class, "generate", None)
+    call = BoundCall(module, binding, path, below, enabled, (args, kwargs), generating)
+    return run(call, method, args, kwargs)
+
+
+@never_a_graph(callees=True)
+def _is_inside(module: Entrance, enabled: bool | Tensor) -> bool:
+    """Whether there is nothing to apply, or a call from further out has applied it already."""
+    below = module._lora_fx_below
+    if not below:
+        if enabled is not True and "_lora_fx_binding" not in module.__dict__:
+            raise UnsupportedError("a slice of a bound model takes no enabled=: bind the slice")
+        return True
+    inside = bool(getattr(locate(module, below[0]), ADAPTED, False))
+    if inside and enabled is not True:
+        raise UnsupportedError("enabled= cannot change inside a call: give it to the outermost one")
+    return inside
+
+
+def entering(method: Method, when: When | None = None) -> Method:
+    """`method`, taking `enabled=` and running with the adapter: always, or `when` that says so."""
+
+    def call(
+        self: Entrance, /, *args: object, enabled: bool | Tensor = True, **kwargs: object
+    ) -> object:
+        if when is None or when(self, enabled, args, kwargs):
+            return enter(self, method, enabled, args, kwargs)
+        return method(
+            self, *args, **(kwargs if enabled is True else {**kwargs, "enabled": enabled})
+        )
+
+    return functools.wraps(method)(with_own_code(call, f"{_CODE_NAME}_{next(_NUMBERS)}"))
+
+
+def is_entering(function: object) -> bool:
+    return isinstance(function, FunctionType) and function.__code__.co_name.startswith(_CODE_NAME)
+
+
+def _call_alone(function: Method, _: Entrance, /, *args: object, **kwargs: object) -> object:
+    return function(*args, **kwargs)
+
+
+def _entering_forward(module: Entrance, forward: Method) -> Method:
+    """Keeps a method a method: mixed-precision wrappers take one apart and bind it again."""
+    if is_entering(getattr(forward, "__func__", getattr(forward, "func", None))):
+        return forward
+    if isinstance(forward, MethodType) and forward.__self__ is module:
+        return MethodType(entering(forward.__func__), module)
+    wrapper = functools.partial(entering(functools.partial(_call_alone, forward)), module)
+    return functools.update_wrapper(wrapper, forward)
+
+
+def entering_methods(cls: type[nn.Module], is_root: bool) -> dict[str, Method]:
+    """The methods of `cls` that have to enter, each in the form that does."""
+    methods = {"forward": entering(cls.forward)}
+    if cls.__call__ is not nn.Module.__call__:
+        methods["__call__"] = entering(cls.__call__)
+    elif is_root:
+        methods["__call__"] = entering(nn.Module.__call__, _has_hooks_to_run)
+    for name in set(dir(cls)) - set(dir(nn.Module)):
+        method = inspect.getattr_static(cls, name)
+        if not isinstance(method, FunctionType) or name.startswith("__"):
+            continue
+        code = inspect.unwrap(method).__code__
+        if "enabled" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+            continue
+        if name == "generate":  # one view for all of its steps
+            methods[name] = entering(method)
+        elif _only_reads_weights(names_in(code)):
+            methods[name] = entering(method, _is_given_a_tensor)
+        elif code.co_flags & inspect.CO_VARKEYWORDS:  # it would swallow enabled=
+            methods[name] = entering(method, _is_switched)
+    return methods
+
+
+def _only_reads_weights(names: set[str]) -> bool:
+    """Other methods reach the adapter by calling modules, or manage the base's own tensors."""
+    writes = any(name.endswith("_") and not name.startswith("_") for name in names)
+    manages = writes or not names.isdisjoint(("data", "Parameter"))
+    return not manages and any(name.endswith(("weight", "bias")) for name in names)
+
+
+def _is_given_a_tensor(_: Entrance, enabled: bool | Tensor, args: Args, kwargs: Kwargs) -> bool:
+    """That tells a method that computes from one that ties or resizes weights."""
+    return enabled is not True or any(
+        isinstance(value, Tensor) for value in (*args, *kwargs.values())
+    )
+
+
+def _has_hooks_to_run(module: Entrance, *_: object) -> bool:
+    """Hooks may call layers too. A compiled call enters at `forward`, inside its graph."""
+    return has_forward_hooks(module) and getattr(module, COMPILED_CALL) is None
+
+
+def _is_switched(_: Entrance, enabled: bool | Tensor, *__: object) -> bool:
+    return enabled is not True

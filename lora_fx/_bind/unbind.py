@@ -1,0 +1,38 @@
+"""From a bound model back to a plain one, for `lx.merge(bound)`."""
+
+from types import MethodType
+
+from torch import nn
+
+from .._errors import UnsupportedError
+from .._model.copies import redirect
+from .._model.merge import UNBIND
+from .._model.owned import owned_copy
+from .._model.tree import SLOTS, is_spread, unwrap
+from .bind import methods_held
+from .bound import Bound
+from .call import as_given
+from .entrance import Entrance, is_entering
+
+
+@UNBIND.register
+def unbind(model: nn.Module) -> tuple[nn.Module, object]:
+    """A plain copy of the bound model's base as it is now, and its adapter."""
+    bound = unwrap(model)
+    if not isinstance(bound, Bound) or is_spread(model):
+        raise UnsupportedError(
+            "only a whole bound model that is not sharded can be merged: lx.save its adapter, "
+            "and merge that into the plain model"
+        )
+    plain = owned_copy(bound, requires_grad=lambda _: False)
+    for module in [m for m in plain.modules() if isinstance(m, Entrance)]:
+        state = vars(module)
+        module._modules.pop(SLOTS, None)
+        for name in [name for name in state if name.startswith("_lora_fx_")]:
+            del state[name]
+        if "forward" in state:
+            state["forward"] = as_given(state["forward"])
+        module.__class__ = module._lora_fx_class  # type: ignore[assignment]
+    held = [method for method in methods_held(plain) if is_entering(method.__func__)]
+    unwrapped = {id(m): MethodType(vars(m.__func__)["__wrapped__"], m.__self__) for m in held}
+    return redirect(plain, unwrapped, in_place=True), bound.adapter

@@ -1,0 +1,100 @@
+"""Watching one eager call for a base layer that runs in place of the adapted one."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .._torch.dynamo import is_innermost_mode
+from .call import refuse_bypass
+from .layer import Layer
+
+# What applies a weight to an input, or turns it round for that.
+_PRODUCTS = frozenset(
+    [
+        "linear",
+        "embedding",
+        "conv1d",
+        "conv2d",
+        "conv3d",
+        "matmul",
+        "__matmul__",
+        "__rmatmul__",
+        "mm",
+        "mv",
+        "addmm",
+        "bmm",
+        "einsum",
+        "t",
+        "transpose",
+        "T",
+        "mT",
+    ]
+)
+
+
+class Audit(TorchFunctionMode):
+    """Sees each torch operation of the calling thread, and looks closer at those on a parameter.
+
+    A layer that does not run at all is no fault, so an idle expert or tower raises nothing.
+    """
+
+    def __init__(self, model: nn.Module, watched: Sequence[tuple[str, nn.Module]]) -> None:
+        super().__init__()
+        self._paths = {id(module): path for path, module in watched}
+        # A weight that another module has too is tied, and that module's to use.
+        owners = Counter(id(p) for module in model.modules() for p in module._parameters.values())
+        tied = {p for p, m in watched if any(owners[id(w)] > 1 for w in _weights(m))}
+        self._weights = {id(w): p for p, m in watched if p not in tied for w in _weights(m)}
+        self._is_running = False
+
+    def __enter__(self) -> "Audit":
+        super().__enter__()  # type: ignore[no-untyped-call]
+        self._is_running, self._outside = True, sys._getframe(1)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        del self._outside
+
+    def stop(self) -> None:
+        if self._is_running and is_innermost_mode(self):
+            self._is_running = False
+            super().__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling():
+            for value in (*args, *kwargs.values()):
+                if isinstance(value, nn.Parameter):
+                    name = getattr(getattr(func, "__self__", func), "__name__", "")
+                    self._check(self._weights.get(id(value)) if name in _PRODUCTS else None)
+        return func(*args, **kwargs)
+
+    def _check(self, suspect: str | None) -> None:
+        """Raise if a watched module, or the weight of the one at `suspect`, runs on its own."""
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None and frame is not self._outside:
+            code = frame.f_code
+            owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+            if isinstance(owner, Layer) and owner.place.path == suspect:
+                return
+            if code.co_name == "forward" and suspect is None:
+                suspect = self._paths.get(id(owner))
+            frame = frame.f_back
+        if suspect is not None:
+            refuse_bypass(suspect)
+
+
+def _weights(module: nn.Module) -> list[Tensor]:
+    return [p for p in module._parameters.values() if p is not None and p.ndim > 1]

@@ -1,0 +1,101 @@
+"""Running one `Call`: on a view in eager mode, or overlaid while Dynamo traces."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from .._hooks import Hook
+from .._torch.dynamo import begin_overlay, dynamo_is_watching, end_overlay, never_a_graph
+from .audit import Audit
+from .call import Call, warn_unreached
+from .survey import surveyed_view
+from .traced import finish_trace, overlay_layers
+from .view import View
+
+R = TypeVar("R")
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+
+# Asked before each eager call, on or off. An answer is a function to run after the call.
+AROUND_CALL: Hook[[nn.Module], Callable[[], None]] = Hook()
+
+
+@never_a_graph(callees=False)
+def run(call: Call, method: Callable[..., R], args: Args, kwargs: Kwargs) -> R:
+    """Return `method(adapted_model, *args, **kwargs)`.
+
+    The choice of route stays in this one frame, and the traced route inside its `try`. Dynamo
+    cannot resume in there, so after a graph break all of this runs again as eager code. The call
+    then takes a view, and Dynamo compiles the pieces of the view as it would those of any model.
+    """
+    if not torch.compiler.is_dynamo_compiling():
+        return _run_eager(call, method, args, kwargs)
+    try:
+        begin_overlay()
+        layers = overlay_layers(call)
+        result = method(call.model, *args, **kwargs)
+        finish_trace(call, layers)
+        return result
+    finally:
+        end_overlay()
+
+
+@never_a_graph(callees=False)
+def _run_eager(call: Call, method: Callable[..., R], args: Args, kwargs: Kwargs) -> R:
+    is_compiled = dynamo_is_watching()
+    view, survey = surveyed_view(call, is_compiled)
+    afterwards = _around(call.model)
+    try:
+        if view.is_audited:
+            result = _run_audited(call, view, method, args, kwargs)
+        else:
+            result = view.method(method)(view.model, *args, **kwargs)
+    finally:
+        _finish(view, afterwards)
+    # Compiled code cannot report the layers that it reaches.
+    if view.is_audited or not (is_compiled or survey.has_compiled_parts):
+        _note_reach(call, view, survey.note_reach)
+    return result
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _run_audited(call: Call, view: View, method: Callable[..., R], args: Args, kwargs: Kwargs) -> R:
+    with Audit(call.model, view.watched) as audit:
+        if call.route is not None and call.route.repeats:
+            view.after_first_forward(audit.stop)  # the later steps of `generate` go the same way
+        return view.method(method)(view.model, *args, **kwargs)
+
+
+@never_a_graph(callees=True)
+def _note_reach(call: Call, view: View, note: Callable[[set[str], bool], None]) -> None:
+    note(view.reached, view.is_audited)
+    if call.route is not None and call.keys and not call.path and not view.reached:
+        warn_unreached(call.plan)
+
+
+@never_a_graph(callees=True)
+def _around(model: nn.Module) -> list[Callable[[], None]]:
+    return AROUND_CALL.each(model)
+
+
+@never_a_graph(callees=True)
+def _finish(view: View | None, afterwards: list[Callable[[], None]]) -> None:
+    for function in afterwards:
+        function()
+    if view is not None:
+        view.write_back()
+
+
+@never_a_graph(callees=False)
+def run_base(model: nn.Module, method: Callable[..., R], args: Args, kwargs: Kwargs) -> R:
+    """Return `method(model, *args, **kwargs)`, with no adapter."""
+    afterwards = []
+    try:  # as in `run`, a graph break makes all of this eager
+        if not torch.compiler.is_compiling():
+            afterwards = _around(model)
+        return method(model, *args, **kwargs)
+    finally:
+        if afterwards:
+            _finish(None, afterwards)

@@ -1,0 +1,189 @@
+"""The module that a layer's update sits beside: its own tensors, and running its own forward."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from .._layers.rules import ON_REGISTER, Rule, find_rule
+from .._model.copies import shallow
+from .._model.tree import SLOTS, plain_class
+from .._torch.constant import class_constant
+from .._torch.dynamo import Trace, ask_while_tracing, begin_overlay, end_overlay, overlay
+from .lazy import Adapted, LazyTensor, eager_lazy, traced_lazy
+
+Classes = dict[tuple[type, tuple[str, ...]], type[nn.Module]]
+LAYER = "_lora_fx_layer"  # in a view: what gives an adapted module's lazy tensors
+_VALUES = "_lora_fx_values"  # while that module's own forward runs: the tensors that it is to see
+_CLASSES: Classes = {}
+
+
+class Kind(NamedTuple):
+    """What is known about a class of module."""
+
+    rule: Rule | None
+    is_stock: bool  # whether it has the forward that its rule knows
+    is_linear: bool  # whether that is the forward of `nn.Linear`
+
+
+# Dynamo can guard on an item of a list, but not on an object that a constant function returns.
+_KINDS: list[Kind] = []
+
+
+@class_constant
+def _kind_number(cls: type) -> int:
+    rule, is_stock = find_rule(cls)
+    forward = getattr(getattr(cls, "_lora_fx_class", cls), "forward", None)
+    kind = Kind(rule, is_stock, forward is nn.Linear.forward and type(rule) is Rule)
+    if kind not in _KINDS:
+        _KINDS.append(kind)
+    return _KINDS.index(kind)
+
+
+ON_REGISTER.append(vars(_kind_number)["cache_clear"])
+
+
+def kind_of(module: nn.Module) -> Kind:
+    return _KINDS[_kind_number(type(module))]
+
+
+def adapted_class(cls: type[nn.Module], names: tuple[str, ...], own: Classes) -> type[nn.Module]:
+    """`cls` with a property for each of these tensors, which makes the lazy one when it is read.
+
+    A lazy tensor that lay ready on a copy of the same class would be an input of any compiled
+    block that reads it, and Dynamo's probing of an input builds it. Dynamo also fixes the shape of
+    all that it finds on one of torch's own classes, so each number of rows would compile again.
+    """
+    if (cls, names) in _CLASSES:
+        return _CLASSES[cls, names]
+    # A parametrized layer's class holds the layer, so it goes in the model's `own` cache.
+    classes = own if any(isinstance(getattr(cls, n, None), property) for n in names) else _CLASSES
+    if (cls, names) not in classes:
+        members: dict[str, object] = {name: _lazy_property(name) for name in names}
+        if not cls.__module__.startswith("torch."):  # libraries look their classes up by name
+            members |= {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+        classes[cls, names] = type(cls.__name__, (cls,), {**members, _VALUES: None})
+    return classes[cls, names]
+
+
+def _lazy_property(name: str) -> property:
+    def read(module: nn.Module) -> object:
+        values = getattr(module, _VALUES)
+        return getattr(module, LAYER).lazy(name) if values is None else values[name]
+
+    def write(module: nn.Module, value: object) -> None:
+        module.__dict__[name] = value  # as the hook of a pruned or normalised layer does
+
+    return property(read, write, lambda module: module.__dict__.pop(name))
+
+
+class Host:
+    """`base` has the module's own attributes: it is an alias of it, or under Dynamo the module."""
+
+    # Set by a subclass: the module's tensors that the adapter changes, and whether it replaces any.
+    names: tuple[str, ...]
+    replaces: bool
+
+    def __init__(self, base: nn.Module) -> None:
+        self.base, self.kind = base, kind_of(base)
+        self.foreign: Callable[..., object] | None = None
+        self._twin: weakref.ref[nn.Module] | None = None
+        self._computed: dict[str, Tensor] | None = None
+        self._reached: set[str] | None = None
+        self._needs_values = False
+
+    def prepare_view(self, twin: nn.Module, reached: set[str], needs_values: bool) -> None:
+        """`twin` is the module's copy in a view. `reached` collects the paths that have run."""
+        self._reached, self._needs_values, base = reached, needs_values, self.base
+        has_children = len(base._modules) > (SLOTS in base._modules)
+        # Stock layers, which are most, run on the alias. Other code may look at the adapted
+        # children or tensors, or at a weight that a hook has just set, and the twin has those.
+        if self.replaces or not self.kind.is_stock or has_children or base._forward_pre_hooks:
+            self._twin = weakref.ref(twin)  # it holds this object, and a cycle would hold tensors
+
+    def prepare_overlay(self) -> list[str]:
+        """Keep the tensors that the overlay will hide and no table has. Return their names."""
+        base = self.base
+        names = [n for n in self.names if n not in base._parameters and n not in base._buffers]
+        self._computed = {name: getattr(base, name) for name in names}
+        return names
+
+    def use_as_base(self, forward: Callable[..., object]) -> None:
+        """Add the update to this forward, which the module was given and which ignores it."""
+        self.foreign = forward
+
+    def share_host(self, other: "Host") -> None:
+        self.foreign, self._twin = other.foreign, other._twin
+        self._computed, self._reached = other._computed, other._reached
+
+    @property
+    def module(self) -> nn.Module:
+        """The module as its own forward should see it."""
+        if self._twin is None:
+            return self.base
+        twin = self._twin()
+        return shallow(self.base) if twin is None else twin
+
+    def note_reached(self, path: str) -> None:
+        if self._computed is not None:
+            ask_while_tracing(_note_reached, None)
+        elif self._reached is not None and not torch.compiler.is_dynamo_compiling():
+            self._reached.add(path)
+
+    def own(self, name: str) -> Tensor | None:
+        """The module's tensor as it is without the adapter."""
+        base = self.base
+        if name in base._parameters:
+            return base._parameters[name]
+        if name in base._buffers:
+            return base._buffers[name]
+        tensor: Tensor | None
+        if self._computed is not None:
+            tensor = getattr(base, name, None)  # a hook may just have computed it anew
+            return self._computed[name] if isinstance(tensor, LazyTensor) else tensor
+        state = self.module.__dict__
+        tensor = state[name] if name in state else getattr(base, name, None)
+        return tensor
+
+    def lazy(self, name: str) -> Tensor:
+        """The tensor as code outside the layer sees it: with the adapter folded in."""
+        layer = cast(Adapted, self)
+        if not torch.compiler.is_dynamo_compiling():
+            return eager_lazy(layer, name)
+        needs_values = self._needs_values and torch.is_grad_enabled()
+        return traced_lazy(layer, name, torch.empty(0), needs_values)
+
+    def run_forward(
+        self, values: Mapping[str, object], args: tuple[object, ...], kwargs: Mapping[str, object]
+    ) -> object:
+        """The module's own forward, on `values` for those tensors and on its own for the rest."""
+        if self.foreign is not None:
+            return self.foreign(*args, **kwargs)
+        module = self.module
+        forward = plain_class(module).forward
+        if self._twin is None and self._computed is None:
+            return forward(module, *args, **kwargs)
+        values = {name: values[name] if name in values else self.own(name) for name in self.names}
+        if torch.compiler.is_dynamo_compiling():
+            try:
+                begin_overlay()
+                overlay(module, values if self._twin is None else {_VALUES: values})
+                return forward(module, *args, **kwargs)
+            finally:
+                end_overlay()
+        state = vars(module)
+        if LAYER not in state:  # the view is gone, and this is a copy for the one run
+            state.update(values)
+            return forward(module, *args, **kwargs)
+        outer, state[_VALUES] = state.get(_VALUES), values
+        try:
+            return forward(module, *args, **kwargs)
+        finally:
+            del state[_VALUES]
+            state.update({} if outer is None else {_VALUES: outer})
+
+
+def _note_reached(trace: Trace, _: None) -> None:
+    trace.notes["reached"] = True

@@ -1,0 +1,109 @@
+"""What leads to a call's layers: searched for once, and again only when the model has changed."""
+
+import sys
+import weakref
+
+from torch import nn
+
+from .._distributed.gather import is_distributed
+from .._model.exposure import Exposure
+from .._model.references import References
+from .._model.tree import is_spread
+from .._torch.dynamo import never_a_graph, uncompiled
+from .call import Call, Target
+from .host import Classes
+from .layer import refuse_tensor_parallel
+from .view import View
+
+_MOST_SURVEYS = (
+    32  # for one model: one for each set of targets, and for each module that is entered
+)
+
+
+class Survey:
+    """Holds ids and no objects, so that it keeps no model alive."""
+
+    def __init__(self, call: Call, targets: list[Target]) -> None:
+        references = References([call.model])
+        modules = {target.path: target.module for target in targets}
+        self.leading = references.leading_to(map(id, modules.values()), copyable=True)
+        self.has_compiled_parts = any(map(uncompiled, references.objects.values()))
+        originals = call.originals()
+        paths = [call.place(target).path for target in targets]
+        modules |= {f"{path}, in the base": originals[path] for path in paths if path in originals}
+        exposure = Exposure(references, modules)
+        self.is_exposed = bool(exposure.ways)
+        self.has_autograd_functions = exposure.has_autograd_functions
+        self.is_sharded = is_spread(call.model)
+        for target in () if self.is_sharded or call.route is None else targets:
+            if any(map(is_distributed, target.module._parameters.values())):
+                refuse_tensor_parallel(target.path)
+        self.classes: Classes = {}  # made by views, and kept for the next
+        self._weak = [
+            weakref.ref(m) for m in references.objects.values() if isinstance(m, nn.Module)
+        ]
+        self.fingerprint: list[int] = []
+        self.roots: list[int] = []
+        self.views: weakref.WeakSet[View] = weakref.WeakSet()  # of the calls that are running
+        self._is_due = True
+        self._always_reached = set(paths)
+
+    def needs_audit(self, call: Call, is_compiled: bool) -> bool:
+        if call.route is None:
+            return False
+        if is_compiled or self.has_compiled_parts:
+            # An audit runs the call uncompiled, so it takes a reason, and happens once.
+            return self._is_due and (self.is_exposed or call.plan.suspected)
+        return self._is_due or self.is_exposed
+
+    def note_reach(self, reached: set[str], was_audited: bool) -> None:
+        """A layer that used to run and has stopped may be idle, or bypassed. The audit can tell."""
+        if was_audited:
+            self._always_reached &= reached
+        self._is_due = not reached >= self._always_reached
+
+
+@never_a_graph(callees=True)
+def surveyed_view(call: Call, is_compiled: bool) -> tuple[View, Survey]:
+    """The call's view, from a survey that is true of the model as it is now."""
+    plan, lean = call.plan, call.route is not None and call.route.training and not call.path
+    targets = call.targets(plan.torchao if lean else ())
+    key = call.path, tuple([target.path for target in targets])
+    survey = plan.surveys.get(key)
+    while True:
+        if survey is None:
+            if len(plan.surveys) >= _MOST_SURVEYS:
+                plan.surveys.clear()
+            survey = plan.surveys[key] = Survey(call, targets)
+        call.is_sharded = survey.is_sharded
+        audited = survey.needs_audit(call, is_compiled)
+        view = View(call, targets, survey, audited)
+        if _is_unchanged(survey, call, view):
+            break
+        survey = None
+        del view
+    view.seal()
+    survey.views.add(view)
+    return view, survey
+
+
+def _is_unchanged(survey: Survey, call: Call, view: View) -> bool:
+    """Whether no new way to the layers can have appeared since the survey.
+
+    A new way, on the model or off it, is a new reference to a layer or to a module above it, and
+    Python counts those anyway. So comparing the counts notices it, with no search.
+    """
+    originals = call.originals()
+    roots = [call.model, *([originals.pop("")] if "" in originals else [])]
+    modules = [m for m, _ in view.filled if isinstance(m, nn.Module) and m is not call.model]
+    modules += originals.values()
+    fingerprint = [len(view.copies), *map(id, modules), *_counts(modules)]
+    # Every call that is running holds the root, so its count says nothing while there are others.
+    counts = survey.roots if survey.views and survey.roots else _counts(roots)
+    if not survey.fingerprint:
+        survey.fingerprint, survey.roots = fingerprint, counts
+    return fingerprint == survey.fingerprint and counts == survey.roots
+
+
+def _counts(modules: list[nn.Module]) -> list[int]:
+    return [*map(sys.getrefcount, modules), *map(weakref.getweakrefcount, modules)]

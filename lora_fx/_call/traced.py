@@ -1,0 +1,90 @@
+"""The route that a call takes while Dynamo traces it: the layers themselves are adapted.
+
+That happens only in Dynamo's picture of the model. Every way to a layer, a global included, leads
+to the one object, so there is nothing to copy or to audit, and the guards stay on the real model.
+"""
+
+from functools import partial
+
+import torch
+from torch import nn
+
+from .._errors import UnsupportedError
+from .._hooks import Hook
+from .._model.exposure import Exposure
+from .._model.references import References, leads_to
+from .._model.tree import plain_class
+from .._torch.dynamo import Trace, ask_while_tracing, forget_new_tensors, overlay
+from .call import ADAPTED, Call, refuse_bypass, refuse_second_adapter, warn_unreached
+from .lazy import Adapted, LazyTensor, traced_lazy
+from .plan import Plan
+
+# A library has wrapped this module's forward. In which attribute does it keep the real one?
+INNER_FORWARD: Hook[[nn.Module], str] = Hook()
+
+
+def overlay_layers(call: Call) -> list[Adapted]:
+    """Adapt the call's targets until the overlay ends."""
+    layers, empty = [], None
+    needs_values = call.route is not None and torch.is_grad_enabled()
+    needs_values = needs_values and bool(ask_while_tracing(_has_autograd_functions, call.model))
+    for target in call.targets():
+        module, attributes = target.module, call.attributes(target)
+        layer = call.layer(target, module)
+        computed = []
+        if layer is not None:
+            empty = torch.empty(0) if empty is None else empty
+            computed = layer.prepare_overlay()
+            attributes.update({n: traced_lazy(layer, n, empty, needs_values) for n in layer.names})
+            if (name := _forward_attribute(call, module, layer)) is not None:
+                attributes[name] = layer.forward
+            layers.append(layer)
+        overlay(module, attributes)
+        if not all(isinstance(getattr(module, name), LazyTensor) for name in computed):
+            raise UnsupportedError(f"{target.path!r} computes its weight, so it runs uncompiled")
+    if ask_while_tracing(_begin, call.plan) is not None:
+        refuse_second_adapter("a layer of this model")
+    call.check_originals(before=True)
+    return layers
+
+
+def _forward_attribute(call: Call, module: nn.Module, layer: Adapted) -> str | None:
+    """Where the adapted forward goes: inside any wrappers, as they may load the weights."""
+    if "forward" not in module.__dict__:
+        return "forward"
+    name = INNER_FORWARD.first(module)
+    if name is None and ask_while_tracing(_has_foreign_forward, module):
+        layer.use_as_base(call.given_forward(module))
+        return "forward"
+    return name  # None: the wrapper ends in the class's forward, which reads the lazy tensors
+
+
+def finish_trace(call: Call, layers: list[Adapted]) -> None:
+    for layer in layers:
+        if layer.replaces:  # what is derived from the adapter's tensors stays with the call
+            forget_new_tensors(layer.base)
+    if (path := call.check_originals(before=False)) is not None:
+        refuse_bypass(path)
+    if layers and not call.path:
+        ask_while_tracing(_warn_if_unreached, call.plan)
+
+
+def _begin(trace: Trace, _: Plan) -> str | None:
+    trace.notes.pop("reached", None)
+    return "twice" if trace.is_overlaid_twice(ADAPTED) else None
+
+
+def _warn_if_unreached(trace: Trace, plan: Plan) -> None:
+    if "reached" not in trace.notes:
+        warn_unreached(plan)
+
+
+def _has_foreign_forward(_: Trace, module: nn.Module) -> str | None:
+    forward = module.forward
+    if isinstance(forward, partial) and plain_class(module) is not type(module):
+        forward = vars(forward)["__wrapped__"]  # in a bound model, past the part that enters
+    return None if leads_to(forward, module) else "yes"
+
+
+def _has_autograd_functions(_: Trace, model: nn.Module) -> str | None:
+    return "yes" if Exposure(References([model]), {}).has_autograd_functions else None
