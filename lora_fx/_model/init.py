@@ -20,7 +20,7 @@ from .._value.validate import dropout_rate, float_dtype, is_number, positive_int
 from .describe import describe
 from .fit import require_fit
 from .targets import ALL_LINEAR, Targets, layer_targets, matching
-from .tree import Modules, ends_with, is_under, join, own_state, owner, unwrap, walk
+from .tree import Modules, as_module, ends_with, is_under, join, own_state, owner, unwrap, walk
 from .values import placement, replacement, tied_to, values_of
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ def init(
     """A new trainable adapter for `model`, which it leaves as it is.
 
     Args:
-        model: nn.Module module. Freeze it first, unless you mean to train it too.
+        model: Any module. Freeze it first, unless you mean to train it too.
         targets: The layers to adapt: dotted suffixes, an `re.Pattern` for whole paths, a
             `(path, module)` predicate, or None. The default is each linear layer but the heads.
         rank: One value, or a mapping from suffixes. The first match wins, and "*" takes the rest.
@@ -81,6 +81,7 @@ def init(
         >>> list(adapter), adapter["0"].a.shape
         (['0', '2'], torch.Size([2, 6]))
     """
+    model = as_module(model)
     rate = dropout_rate(dropout)
     float_dtype("compute_dtype", compute_dtype)
     if bias not in ("none", "lora_only", "all"):
