@@ -7,7 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from .._call.call import ADAPTED, Call, Target
+from .._call.call import ADAPTED, Call, Target, make_layer
 from .._call.engine import Args, Kwargs
 from .._call.host import Host
 from .._call.layer import Layer
@@ -100,7 +100,7 @@ class BoundCall(Call):
         if self.is_sharded or not isinstance(slots, Slots) or has_forward_hooks(slots):
             return _LateLayer(base, slots, self.route, self.place(target))
         # Taken now, so that a recomputation meets the tensors that `functional_call` has put there.
-        return Layer(base, slots.resolved(), self.route, self.place(target))
+        return make_layer(base, slots.resolved(), self.route, self.place(target))
 
     def given_forward(self, module: nn.Module) -> Callable[..., object]:
         return as_given(module.forward)
@@ -138,6 +138,10 @@ def _new_original(trace: Trace, binding: Binding) -> str | None:
     return min(new, default=None)
 
 
+def _forward(layer: Layer, /, *args: object, **kwargs: object) -> object:
+    return layer.forward(*args, **kwargs)
+
+
 class _LateLayer(Host):
     """Calls the slots for its entries each time: a sharding wrapper gathers them only then."""
 
@@ -153,7 +157,7 @@ class _LateLayer(Host):
         def use(
             parts: dict[str, Entry], /, *args: "P.args", **kwargs: "P.kwargs"
         ) -> R:  # quoted: Dynamo cannot guard them
-            layer = Layer(self.base, parts, self.route, self.place)
+            layer = make_layer(self.base, parts, self.route, self.place)
             layer.share_host(self)
             return method(layer, *args, **kwargs)
 
@@ -161,7 +165,7 @@ class _LateLayer(Host):
 
     @never_a_graph(callees=True)
     def forward(self, *args: object, **kwargs: object) -> object:
-        return self._use(Layer.forward, *args, **kwargs)
+        return self._use(_forward, *args, **kwargs)
 
     def dense(self, name: str) -> Tensor:
         return self._use(lambda layer: layer.dense(name).clone())  # the original is freed on return

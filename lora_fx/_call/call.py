@@ -13,11 +13,12 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from .._errors import LoraWarning, MismatchError, UnsupportedError
+from .._hooks import Hook
 from .._layers.route import FIRST, Place, Route
 from .._model.bypass import bypass_of
 from .._model.fit import TITLE, misfit, require_fit
 from .._model.tree import SLOTS, Modules, locate, unwrap
-from .._torch.constant import constant
+from .._torch.constant import class_constant, constant
 from .._torch.dynamo import never_a_graph
 from .._value.entries import Entry
 from .layer import Layer
@@ -25,6 +26,22 @@ from .lazy import Adapted
 from .plan import Plan
 
 ADAPTED = "_lora_fx_adapted"  # an attribute that is true on a module for the length of a call
+
+# A subclass of `Layer` for modules of this class, which knows how they use their tensors.
+LAYER_CLASS: Hook[[type], type[Layer]] = Hook()
+_LAYER_CLASSES: list[type[Layer]] = [Layer]  # Dynamo can guard on an item of a list
+
+
+@class_constant
+def _layer_class_number(cls: type) -> int:
+    found = LAYER_CLASS.first(getattr(cls, "_lora_fx_class", cls)) or Layer
+    if found not in _LAYER_CLASSES:
+        _LAYER_CLASSES.append(found)
+    return _LAYER_CLASSES.index(found)
+
+
+def make_layer(base: nn.Module, parts: dict[str, Entry], route: Route, place: Place) -> Layer:
+    return _LAYER_CLASSES[_layer_class_number(type(base))](base, parts, route, place)
 
 
 class Target:
@@ -96,7 +113,7 @@ class Call:
         if SLOTS in base._modules:
             refuse_second_adapter(target.path)
         parts = {name: self.entries[key] for name, key in target.keys.items()}
-        layer = Layer(base, parts, self.route, self.place(target))
+        layer = make_layer(base, parts, self.route, self.place(target))
         for name, entry in parts.items():
             if name and self.is_sharded:  # the tensor may be flat until its unit is entered
                 continue
