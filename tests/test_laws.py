@@ -11,7 +11,8 @@ from torch import nn
 
 import lora_fx as lx
 from lora_fx import testing
-from lora_fx._layers import products
+from lora_fx._check.compare import gradients
+from lora_fx._layers import forms, products
 from lora_fx.testing import strategies
 
 
@@ -88,6 +89,43 @@ def test_a_banks_row_equals_that_adapter_alone(case, data):
     rows = len(case.args[0])
     ids = data.draw(st.lists(st.integers(-1, len(others)), min_size=rows, max_size=rows))
     testing.check_rows(case, others, ids)
+
+
+@pytest.mark.parametrize("members", [0, 1, 3])
+@pytest.mark.parametrize("form", ["lookup", "grouped", "blocks", "mask"])
+def test_a_packed_sequence_is_as_it_is_alone_in_each_form(form, members, monkeypatch):
+    uses, dtypes = [], [d for d in strategies.DTYPES if form != "grouped" or d != torch.float64]
+
+    def forced(x, stacks, choice, whole=False):
+        uses.append(form != "grouped" or forms._can_group(x, stacks, choice))
+        return form if uses[-1] else "blocks"  # as when no token is on
+
+    @settings(max_examples=8 if members == 1 else 20)
+    @given(strategies.models(dtypes, packed=True), st.data())
+    def check(drawn, data):
+        model, x = drawn
+        adapters = strategies.adapters(model, parts=not members, ranks=(8, 16))
+        first, *others = data.draw(st.lists(adapters, min_size=1, max_size=3))
+        ids = data.draw(strategies.packings(*x.shape[:2], len(others) + 1, members))
+        weights = (ids + torch.arange(members) - 1.5) / 2 if members else None
+        testing.check_packed(testing.Case(model, first, (x,)), others, ids, weights)
+
+    monkeypatch.setattr(forms, "choose_form", forced)
+    check()
+    assert sum(uses) > len(uses) / 3
+
+
+@settings(max_examples=40)
+@given(strategies.cases(parts=False), st.data())
+def test_a_mixture_for_each_row_is_what_combine_gives(case, data):
+    """Convolutions and attention, which take no choice by token, take one by row."""
+    adapters = [case.adapter, data.draw(strategies.adapters(case.model, parts=False))]
+    (x,), forward = case.args, lx.functional(case.model, row_axis=0)
+    weights = torch.linspace(-1, 1.5, 2 * len(x)).view(-1, 2)
+    alone = [forward(lx.combine(adapters, w), x)[row] for row, w in enumerate(weights)]
+    got = forward(lx.stack(adapters).mix([0, 1], weights), x)
+    case.agree([got], [torch.stack(alone)], "the mixtures and the combined adapters")
+    case.agree(*[gradients(y, case.adapter) for y in (got, torch.stack(alone))], "their gradients")
 
 
 @given(strategies.cases())

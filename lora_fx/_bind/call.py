@@ -14,7 +14,8 @@ from .._call.layer import Layer
 from .._call.lazy import Adapted
 from .._call.routing import is_off, make_route
 from .._errors import UnsupportedError
-from .._layers.route import Place, Route
+from .._layers.route import Route
+from .._layers.spans import LayerFacts
 from .._model.tree import SLOTS, Modules, locate, unwrap
 from .._torch.dynamo import Trace, ask_while_tracing, never_a_graph
 from .._torch.modules import has_forward_hooks
@@ -49,7 +50,9 @@ class BoundCall(Call):
             if training and not binding.is_computed:
                 training = any(p.requires_grad for p in module.parameters())
             training = training and not generating
-            route = make_route(selection, enabled, inputs, training=training, generating=generating)
+            route = make_route(
+                selection, enabled, inputs, wants_gradients=training, generating=generating
+            )
         self.model, self.plan, self.route, self.entries = module, binding.plan, route, {}
         self.binding, self.path, self.keys, self.is_sharded = binding, path, below, False
         if isinstance(enabled, Tensor):
@@ -96,11 +99,11 @@ class BoundCall(Call):
         if self.route is None:
             return None
         if slots is None:
-            return Layer(base, {}, self.route, self.place(target))
+            return Layer(base, {}, self.route, self.facts(target))
         if self.is_sharded or not isinstance(slots, Slots) or has_forward_hooks(slots):
-            return _LateLayer(base, slots, self.route, self.place(target))
+            return _LateLayer(base, slots, self.route, self.facts(target))
         # Taken now, so that a recomputation meets the tensors that `functional_call` has put there.
-        return make_layer(base, slots.resolved(), self.route, self.place(target))
+        return make_layer(base, slots.resolved(), self.route, self.facts(target))
 
     def given_forward(self, module: nn.Module) -> Callable[..., object]:
         return as_given(module.forward)
@@ -145,11 +148,11 @@ def _forward(layer: Layer, /, *args: object, **kwargs: object) -> object:
 class _LateLayer(Host):
     """Calls the slots for its entries each time: a sharding wrapper gathers them only then."""
 
-    def __init__(self, base: nn.Module, slots: nn.Module, route: Route, place: Place) -> None:
+    def __init__(self, base: nn.Module, slots: nn.Module, route: Route, facts: LayerFacts) -> None:
         super().__init__(base)
         inner = cast(Slots, unwrap(slots))
         self.names, self.replaces = inner.names, inner.replaces
-        self.route, self.place = route, place
+        self.route, self.facts = route, facts
 
     def _use(
         self, method: Callable[Concatenate[Layer, P], R], /, *args: P.args, **kwargs: P.kwargs
@@ -157,7 +160,7 @@ class _LateLayer(Host):
         def use(
             parts: dict[str, Entry], /, *args: "P.args", **kwargs: "P.kwargs"
         ) -> R:  # quoted: Dynamo cannot guard them
-            layer = make_layer(self.base, parts, self.route, self.place)
+            layer = make_layer(self.base, parts, self.route, self.facts)
             layer.share_host(self)
             return method(layer, *args, **kwargs)
 
@@ -180,7 +183,7 @@ class _LateLayer(Host):
         return self._use(Layer.add_bias, name, y)
 
     def differentiable(self) -> list[Tensor] | None:
-        return [] if self.route.training else None
+        return [] if self.route.wants_gradients else None
 
     def has_one_matrix(self, name: str) -> bool:
         return False

@@ -87,7 +87,7 @@ class Audit(TorchFunctionMode):
         while frame is not None and frame is not self._outside:
             code = frame.f_code
             owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-            if isinstance(owner, Layer) and owner.place.path == suspect:
+            if isinstance(owner, Layer) and owner.facts.path == suspect:
                 return
             if code.co_name == "forward" and suspect is None:
                 suspect = self._paths.get(id(owner))

@@ -14,7 +14,8 @@ from torch.compiler import is_dynamo_compiling
 
 from .._errors import LoraWarning, MismatchError, UnsupportedError
 from .._hooks import Hook
-from .._layers.route import FIRST, Place, Route
+from .._layers.route import Route
+from .._layers.spans import ALL_TOKENS, LayerFacts
 from .._model.bypass import bypass_of
 from .._model.fit import TITLE, misfit, require_fit
 from .._model.tree import SLOTS, Modules, locate, unwrap
@@ -40,8 +41,8 @@ def _layer_class_number(cls: type) -> int:
     return _LAYER_CLASSES.index(found)
 
 
-def make_layer(base: nn.Module, parts: dict[str, Entry], route: Route, place: Place) -> Layer:
-    return _LAYER_CLASSES[_layer_class_number(type(base))](base, parts, route, place)
+def make_layer(base: nn.Module, parts: dict[str, Entry], route: Route, facts: LayerFacts) -> Layer:
+    return _LAYER_CLASSES[_layer_class_number(type(base))](base, parts, route, facts)
 
 
 class Target:
@@ -101,11 +102,13 @@ class Call:
             targets[first] = Target(path, module)
         return targets[first]
 
-    def place(self, target: Target) -> Place:
+    def facts(self, target: Target) -> LayerFacts:
         path = f"{self.path}.{target.path}".strip(".") if self.path else target.path
-        if self.route is None or self.route.marker is None:
-            return Place(FIRST, path)
-        return Place(self.plan.layouts[path], path, self.plan.tables)
+        if self.route is None or self.route.extent is None:
+            return LayerFacts(path)
+        plan = self.plan
+        tokens = plan.token_sources.get(path, ALL_TOKENS)
+        return LayerFacts(path, plan.arrangements[path], tokens, plan.tables)
 
     def layer(self, target: Target, base: nn.Module) -> Adapted | None:
         """What runs in place of the target's forward. `base` has the target's own attributes."""
@@ -113,7 +116,7 @@ class Call:
         if SLOTS in base._modules:
             refuse_second_adapter(target.path)
         parts = {name: self.entries[key] for name, key in target.keys.items()}
-        layer = make_layer(base, parts, self.route, self.place(target))
+        layer = make_layer(base, parts, self.route, self.facts(target))
         for name, entry in parts.items():
             if name and self.is_sharded:  # the tensor may be flat until its unit is entered
                 continue

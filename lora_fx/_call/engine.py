@@ -10,6 +10,7 @@ from .._hooks import Hook
 from .._torch.dynamo import begin_overlay, dynamo_is_watching, end_overlay, never_a_graph
 from .audit import Audit
 from .call import Call, warn_unreached
+from .steps import follow_steps
 from .survey import surveyed_view
 from .traced import finish_trace, overlay_layers
 from .view import View
@@ -46,7 +47,7 @@ def run(call: Call, method: Callable[..., R], args: Args, kwargs: Kwargs) -> R:
 def _run_eager(call: Call, method: Callable[..., R], args: Args, kwargs: Kwargs) -> R:
     is_compiled = dynamo_is_watching()
     view, survey = surveyed_view(call, is_compiled)
-    afterwards = _around(call.model)
+    afterwards = _around(call.model) + follow_steps(view.model, call.route)
     try:
         if view.is_audited:
             result = _run_audited(call, view, method, args, kwargs)
@@ -63,7 +64,7 @@ def _run_eager(call: Call, method: Callable[..., R], args: Args, kwargs: Kwargs)
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run_audited(call: Call, view: View, method: Callable[..., R], args: Args, kwargs: Kwargs) -> R:
     with Audit(call.model, view.watched) as audit:
-        if call.route is not None and call.route.repeats:
+        if call.route is not None and call.route.generating:
             view.after_first_forward(audit.stop)  # the later steps of `generate` go the same way
         return view.method(method)(view.model, *args, **kwargs)
 

@@ -113,7 +113,9 @@ class _Holder(nn.Module):
         if per_example:
             require_independent_rows(owner.model, owner.plan)
         inputs = args, kwargs
-        route = make_route(selection, enabled, inputs, training=training, generating=generating)
+        route = make_route(
+            selection, enabled, inputs, wants_gradients=training, generating=generating
+        )
         return Call(owner.model, owner.plan, route, untied(unpack(adapter.layout, tensors)))
 
 

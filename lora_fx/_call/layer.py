@@ -1,25 +1,28 @@
 """One module's share of a call: its entries, applied beside it or in place of its tensors."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeGuard
+from typing import Any, NoReturn, TypeGuard, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._distributed.gather import is_distributed
 from .._errors import UnsupportedError
-from .._layers import lowrank, simple
+from .._layers import lowrank
 from .._layers.attention import attend
 from .._layers.lowrank import Base
-from .._layers.products import per_row
-from .._layers.quantized import has_torchao_weight, is_quantized, lean_linear
-from .._layers.route import FIRST, select
-from .._layers.tokens import with_tokens
+from .._layers.matmul import per_span, select
+from .._layers.products import Linear, product
+from .._layers.quantized import is_quantized, lean_linear, saves_unpacked_weight
+from .._layers.replaced import with_tokens, with_weight
+from .._layers.rules import Rule
+from .._layers.spans import FIRST, refuse_tokens
 from .._model.tree import SLOTS
 from .._torch.dynamo import never_a_graph
+from .._torch.modules import RunningNorm
 from .._torch.tensors import in_dead_checkpoint
-from .._value.entries import Entry, Factors, Tokens
+from .._value.entries import Entry, Factors, Replacement, Tokens
 from .tensors import Tensors
 
 
@@ -38,41 +41,57 @@ def refuse_tensor_parallel(path: str) -> NoReturn:
     )
 
 
+def _is_cross_attention(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
+    given = dict(zip(("query", "key"), args, strict=False)) | kwargs
+    return given["query"] is not given["key"]
+
+
+def _is_norm_of_each_token(module: nn.Module) -> bool:
+    """Models bring their own layer and RMS norms, which have only their names in common."""
+    return "Norm" in type(module).__name__ and not isinstance(module, (RunningNorm, nn.GroupNorm))
+
+
 class Layer(Tensors):
     """What runs in place of a module's forward."""
 
     @never_a_graph(callees=True)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._enter()
         own = self.parts.get("")
-        self.note_reached(self.place.path)
-        if self.route.training:
+        if self.route.wants_gradients:
             require_gradient_path()
         if len(args) == len(self.parts) == 1 and not kwargs and self._is_simple(own):
-            return simple.adapted(self.base, own, args[0])
+            tensors = self.base._parameters
+            return product(args[0], own, None, Linear(tensors["weight"], tensors["bias"]))  # type: ignore[arg-type]
         return self._run(args, kwargs)
 
     def _is_simple(self, own: Entry | None) -> TypeGuard[Factors]:
         """Whether this is the usual case: one adapter's bare factors on a plain `nn.Linear`."""
-        route = self.route
-        if not self.kind.is_linear or route.stacked or route.on is not None:
+        if not self.kind.is_linear or self.route.choice is not None or not isinstance(own, Factors):
             return False
-        return isinstance(own, Factors) and simple.applies(self.base, own) and self.foreign is None
+        if own.magnitude is not None or own.bias is not None or own.compute_dtype is not None:
+            return False
+        tensors = self.base._parameters
+        is_plain = type(tensors.get("weight")) is nn.Parameter and "bias" in tensors
+        return is_plain and self.foreign is None and not lowrank.has_dropout(self.base, own)
 
     def _refuse_foreign(self) -> None:
         if self.foreign is not None:
             raise UnsupportedError(
-                f"{self.place.path!r} has had its forward replaced, so the adapter's tensors "
+                f"{self.facts.path!r} has had its forward replaced, so the adapter's tensors "
                 "cannot reach it: give it a class of its own, or leave it out of the adapter"
             )
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rule, own = self.kind.rule, self.parts.get("")
         if any(is_distributed(self.base._parameters.get(name)) for name in self.names):
-            refuse_tensor_parallel(self.place.path)
+            refuse_tensor_parallel(self.facts.path)
         if rule is None or not self._is_known():
             return self._own_forward(self.names, args, kwargs)
         if rule.name == "attention":
             self._refuse_foreign()
+            if self.route.by_token and own is not None and _is_cross_attention(args, kwargs):
+                refuse_tokens(self.facts.path, "its keys may be of another sequence")
             extra = self._for_all_rows("bias_k"), self._for_all_rows("bias_v")
             return attend(self.module, self._project, extra, *args, **kwargs)
         if not args:
@@ -84,7 +103,7 @@ class Layer(Tensors):
 
         if own is None:
             return run(args[0])
-        return self._beside(self.route.pick(own), args[0], self._base(run, self._bias))
+        return self._beside(own, args[0], self._base(run, self._bias))
 
     def _is_known(self) -> bool:
         """Whether the layer computes what its rule says. A quantized subclass is taken to."""
@@ -99,30 +118,25 @@ class Layer(Tensors):
         return Base(self.rule, self.base, run, self._matrix, bias)
 
     def _beside(self, entry: Entry, x: Tensor, base: Base) -> Tensor:
-        marker = self.route.marker
-        if marker is None:
-            return self._gated(entry, x, base.run(x), base)
-        if (
-            not x.is_floating_point()
-            and x.ndim > 1
-            and x.shape[0] == 1
-            and self.place.layout == FIRST
-        ):
-            x = x.expand(marker.shape[0], *x.shape[1:])  # positions that all rows share
-        rows, run = self._rows(x), base.run
-        base = base._replace(run=lambda split: rows.split(run(rows.join(split))))
-        return rows.join(self._gated(entry, rows.split(x), rows.split(run(x)), base))
+        """The output of `base.run`, changed as the entry says."""
+        extent = self.route.extent
+        if extent is None:
+            return self._changed(entry, x, base.run(x), base)
+        is_shared = not x.is_floating_point() and x.ndim > 1 and x.shape[0] == 1
+        if is_shared and self.facts.rows == FIRST:  # positions, which all rows share
+            x = x.expand(extent.shape[0], *x.shape[1:])
+        spans, run = self._spans(x), base.run
+        base = base._replace(run=lambda split: spans.split(run(spans.join(split))))
+        return spans.join(self._changed(entry, spans.split(x), spans.split(run(x)), base))
 
-    def _gated(self, entry: Entry, x: Tensor, y: Tensor, base: Base) -> Tensor:
-        on, start = self.route.on, y
-        if on is not None and torch.is_grad_enabled():
-            # Keep an inf in a row that is off out of the adapter's gradients too.
-            x = select(on, x, 0) if x.is_floating_point() else x
-            start = y if getattr(entry, "magnitude", None) is None else select(on, y, 0)
+    def _changed(self, entry: Entry, x: Tensor, y: Tensor, base: Base) -> Tensor:
+        if isinstance(entry, Factors):
+            return lowrank.adapted(base, entry, x, y, self._choice())
         if isinstance(entry, Tokens):
-            return select(on, with_tokens(base, entry, x, start), y)
-        assert isinstance(entry, Factors)
-        return select(on, lowrank.adapted(base, entry, x, start), y)
+            return with_tokens(base, entry, x, y, self._choice())
+        assert isinstance(entry, Replacement)
+        weights = self._replacement("weight", entry)
+        return with_weight(base, weights, x, y, self._choice_with_value(entry))
 
     def _project(self, x: Tensor, part: slice) -> Tensor:
         """A slice of attention's packed projection."""
@@ -130,34 +144,48 @@ class Layer(Tensors):
         bias, own = None if packed is None else packed[part], self.parts.get("")
         if not isinstance(own, Factors):
             return F.linear(x, weight, bias)
-        f = self.route.pick(own)
-        f = f._replace(
-            b=f.b[..., part, :],
-            magnitude=None if f.magnitude is None else f.magnitude[..., part],
-            bias=None if f.bias is None else f.bias[..., part],
+        f = own._replace(
+            b=own.b[..., part, :],
+            magnitude=None if own.magnitude is None else own.magnitude[..., part],
+            bias=None if own.bias is None else own.bias[..., part],
         )
         base = self._base(lambda x: F.linear(x, weight, bias), lambda: bias)
         return self._beside(f, x, base._replace(matrix=lambda: weight))
 
     # Tensors in place of the module's own.
 
+    def _has_weight_by_span(self) -> bool:
+        """Whether spans differ in a whole weight that `with_weight` can use where it lies."""
+        if self.route.extent is None or not isinstance(self.parts.get("weight"), Replacement):
+            return False
+        rule = self.kind.rule
+        if rule is None or rule.refusal(self.base) is not None:
+            return False
+        return type(rule) is Rule or rule.name in ("embedding", "transposed")
+
     def _without_update(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        names = tuple(name for name in self.parts if name)
-        if names not in ((), ("bias",)):
-            return self._own_forward(names, args, kwargs)
-        if self.route.training and has_torchao_weight(self.base):
-            y = lean_linear(self.base, args[0])
+        names = {name for name in self.parts if name}
+        if names <= {"weight", "bias"} and self.foreign is None and self._has_weight_by_span():
+            base = self._base(lambda x: self._frozen((x,), kwargs), lambda: self.own("bias"))
+            y = self._beside(self.parts["weight"], args[0], base)
+        elif names <= {"bias"}:
+            y = self._frozen(args, kwargs)
         else:
-            y = self.run_forward({}, args, kwargs)
-        if not names:
+            return self._own_forward(tuple(name for name in self.parts if name), args, kwargs)
+        if "bias" not in names:
             return y
         # Adding the difference leaves the layer's own call, perhaps a quantized one, as it is.
-        axis = self.rule.feature_axis
-        shift = self._value("bias", rounded=False) - self.own("bias")
-        rows = None if self.route.marker is None else self._rows(args[0])
-        y = y if rows is None else rows.split(y)
-        y = y + per_row(shift.to(y.dtype), y, 1).movedim(-1, axis)
-        return y if rows is None else rows.join(y)
+        shift = self._value("bias", rounded=False) - cast(Tensor, self.own("bias"))
+        spans = None if self.route.extent is None else self._spans(args[0])
+        y = y if spans is None else spans.split(y)
+        y = y + per_span(shift.to(y.dtype), y, 1).movedim(-1, self.rule.feature_axis)
+        return y if spans is None else spans.join(y)
+
+    def _frozen(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        """The output of the layer as it is without the adapter."""
+        if self.route.wants_gradients and saves_unpacked_weight(self.base):
+            return lean_linear(cast(nn.Linear, self.base), args[0])
+        return cast(Tensor, self.run_forward({}, args, kwargs))
 
     def _own_forward(
         self, names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -168,55 +196,64 @@ class Layer(Tensors):
         self._refuse_foreign()
         replaced = [name for name in self.parts if name]
         is_leaf = all(name == SLOTS for name in self.base._modules)
-        if self.route.marker is None or not replaced:
+        if self.route.extent is None or not replaced:
             updated = names[len(replaced) :]
             values = {n: self.lazy(n) if n in updated else self._value(n) for n in names}
             return self.run_forward(values, args, kwargs)
-        if not is_leaf or len(replaced) < len(names) or len(args) != 1 or kwargs:
-            values = {name: self.lazy(name) for name in names}  # each raises if it is used
+        # A subclass of an embedding ends in `F.embedding`, which a lazy tensor does without copies.
+        is_large = self._has_weight_by_span() and (
+            self.route.by_token or self.rule.name == "embedding"
+        )
+        if is_large or not is_leaf or len(replaced) < len(names) or len(args) != 1 or kwargs:
+            values = {name: self.lazy(name) for name in names}  # any other use of one raises
             return self.run_forward(values, args, kwargs)
-        rows = self._rows(args[0])
+        if self.route.by_token and not _is_norm_of_each_token(self.base):
+            refuse_tokens(self.facts.path, "each of its outputs may read several tokens")
+        spans = self._spans(args[0])
 
-        def one_row(values: dict[str, Tensor], x: Tensor) -> Any:
+        def one_span(values: dict[str, Tensor], x: Tensor) -> Any:
             return self.run_forward(values, (x,), {})
 
         values = {name: self._value(name) for name in names}
-        result = torch.vmap(one_row, randomness="different")(values, rows.split(args[0]))
+        result = torch.vmap(one_span, randomness="different")(values, spans.split(args[0]))
         if isinstance(result, Tensor):
-            return rows.join(result)
-        return tuple(rows.join(tensor) for tensor in result)
+            return spans.join(result)
+        return tuple(spans.join(tensor) for tensor in result)
 
     # What a `LazyTensor` asks for.
 
     def is_own_product(self, name: str, lookup: bool) -> bool:
         """Whether `F.embedding`, or else `F.linear`, on this tensor is the layer's own product."""
-        rule = self.rule
-        if "" not in self.parts or name != rule.weight_name:
+        if "" not in self.parts and not self._has_weight_by_span():
             return False
-        return bool(rule.name == ("embedding" if lookup else "linear"))
+        rule = self.rule
+        return name == rule.weight_name and rule.name == ("embedding" if lookup else "linear")
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        self.note_reached(self.place.path)
-        module, weight, entry = self.base, self._weight(), self.route.pick(self.parts[""])
+        self._enter()
+        entry, by_span = self.parts.get(""), self._has_weight_by_span()
+        weight = cast(Tensor, self.own("weight")) if by_span else self._weight()
         if isinstance(entry, Factors):
             entry = entry._replace(bias=None)  # whoever reads the weight reads the bias too
 
         def run(x: Tensor) -> Tensor:
             if x.is_floating_point():
                 return F.linear(x, weight, bias)
-            return F.embedding(x, weight, module.padding_idx)
+            return F.embedding(x, weight, cast(nn.Embedding, self.base).padding_idx)
 
-        return self._beside(entry, x, self._base(run, lambda: bias))
+        base = whole = self._base(run, lambda: bias)
+        if by_span:
+            base = base._replace(run=lambda x: self._beside(self.parts["weight"], x, whole))
+        return base.run(x) if entry is None else self._beside(entry, x, base)
 
     def add_bias(self, name: str, y: Tensor) -> Tensor:
-        self.note_reached(self.place.path)
-        if self.route.marker is None:
+        self._enter()
+        if self.route.extent is None:
             return y + self.dense(name).to(y.dtype)
-        rows, own = self._rows(y), self.parts.get("")
+        spans, own, choice = self._spans(y), self.parts.get(""), self._choice()
         bias = self._value(name) if name in self.parts else self.own(name)
         bias = y.new_zeros(y.shape[-1]) if bias is None else bias
-        if isinstance(own, Factors) and own.bias is not None:
-            merged: Any = lowrank.merged_bias(bias, self.route.pick(own))
-            bias = select(self.route.on, merged.expand(rows.number, -1), bias)
-        split = rows.split(y)
-        return rows.join(split + per_row(bias.to(y.dtype), split, 1))
+        if isinstance(own, Factors) and (shift := choice.bias(own)) is not None:
+            bias = bias + select(choice.any_on, shift.expand(spans.number, -1), 0)
+        split = spans.split(y)
+        return spans.join(split + per_span(bias.to(y.dtype), split, 1))

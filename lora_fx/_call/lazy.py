@@ -18,6 +18,7 @@ _METADATA = (
     *[Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.element_size],
 )
 _DETACHING = (Tensor.data.__get__, Tensor.detach)  # type: ignore[attr-defined]
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _EMPTY = torch.empty(0, device="cpu")
 
 
@@ -86,6 +87,10 @@ class LazyTensor(Tensor):
                     return first.kept.data_ptr()
         if func is F.linear:
             return cast(Callable[..., Tensor], _linear)(*args, **kwargs)
+        if func in _MATMULS and isinstance(first, LazyTensor) and _is_batch(args[1:]):
+            layer, name = _source(first)  # `weight @ x.mT`, as Mamba's time step has it
+            if layer.is_own_product(name, False):
+                return layer.product(cast(Tensor, args[1]).mT, None).mT
         if func is F.embedding and len(args) > 1 and isinstance(args[1], LazyTensor):
             layer, name = _source(args[1])
             if layer.is_own_product(name, True):
@@ -120,6 +125,11 @@ def _refuse_writes(func: Callable[..., object], name: str) -> None:
             f"the model writes to {name} of an adapted layer during a call, and the adapter cannot "
             "follow that: leave the layer out of the adapter, or run the model once before"
         )
+
+
+def _is_batch(operands: Sequence[object]) -> bool:
+    x = operands[0] if operands else None
+    return isinstance(x, Tensor) and not isinstance(x, LazyTensor) and x.ndim > 2
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from .._layers.quantized import has_torchao_weight
-from .._model.row_axes import RowAxis, row_layouts, table_lengths
+from .._layers.quantized import saves_unpacked_weight
+from .._model.row_axes import RowAxis, row_arrangements, table_lengths, token_sources
 from .._model.tree import walk
 from .._torch.modules import BatchNorm
 
@@ -24,10 +24,11 @@ class Plan:
         paths: dict[int, list[str]] = {}
         for path, module in modules.items():
             paths.setdefault(id(module), []).append(path)
-        self.layouts = row_layouts(modules, row_axis)
+        self.arrangements = row_arrangements(modules, row_axis)
+        self.token_sources = token_sources(modules)
         self.batch_norms = tuple(p for p, m in modules.items() if isinstance(m, BatchNorm))
         self.tables = table_lengths(modules)
-        self.torchao = tuple(p for p, m in modules.items() if has_torchao_weight(m))
+        self.torchao = tuple(p for p, m in modules.items() if saves_unpacked_weight(m))
         # The paths of each module that has several.
         self.shared = tuple(tuple(names) for names in paths.values() if len(names) > 1)
         # By the path at which a call enters, and the paths that it adapts.
@@ -38,3 +39,5 @@ class Plan:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, surveys={})
+        if "layouts" in state:  # pickled by release 0.1
+            self.arrangements, self.token_sources = vars(self).pop("layouts"), {}

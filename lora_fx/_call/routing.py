@@ -1,37 +1,45 @@
 """From the arguments of a call to its `Route`."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from .._errors import OptionError, RowError
+from .._hooks import Hook
+from .._layers.choice import Choice
 from .._layers.route import Route
+from .._torch.per_call import treat_as_argument
 from .._torch.tensors import assert_in_graph, is_transformed
 from .._value.selection import Selection
 
-_MAIN_INPUTS = ("input_ids", "inputs", "inputs_embeds", "pixel_values", "input_features")
+# Both are given a call's keyword arguments, and Dynamo traces their answers.
+# The argument that holds the batch, by the name that a library gives it.
+MAIN_INPUT: Hook[[Mapping[str, object]], Tensor] = Hook()
+# The tokens for which the output head is to run, as `Route.kept` gives them.
+KEPT: Hook[[Mapping[str, object]], int | Tensor] = Hook()
 
 
 def is_off(enabled: object) -> bool:
     """Whether `enabled` is plainly False. Raises unless it is a bool or a bool tensor."""
     if isinstance(enabled, bool):
         return not enabled
-    if isinstance(enabled, Tensor) and enabled.dtype == torch.bool and enabled.ndim <= 1:
+    if isinstance(enabled, Tensor) and enabled.dtype == torch.bool and enabled.ndim <= 2:
         return False
     got = f"{enabled.dtype} {tuple(enabled.shape)}" if isinstance(enabled, Tensor) else enabled
     raise OptionError(
-        f"enabled must be a bool, or a bool tensor of one value or one per row, got {got!r}; "
-        "for a strength, use lx.scale"
+        "enabled must be a bool, or a bool tensor of shape (), (rows,) or (rows, tokens), "
+        f"got {got!r}; for a strength, use lx.scale"
     )
 
 
 def require_in_range(ids: Tensor, slots: int) -> None:
-    valid = ((ids >= -1) & (ids < slots)).all()
+    valid = (ids >= -1) & (ids < slots)
     if ids.device.type != "cpu" or is_transformed():
-        assert_in_graph(valid, "lora_fx: an adapter id is outside the bank")
-    elif not valid:
-        raise RowError(f"ids must be -1 (the base) or from 0 to {slots - 1}, got {ids.tolist()}")
+        assert_in_graph(valid.all(), "lora_fx: an adapter id is outside the bank")
+    elif not valid.all():
+        bad = ids[~valid].unique()[:8].tolist()
+        raise RowError(f"ids must be -1 (the base) or from 0 to {slots - 1}, got {bad}")
 
 
 def make_route(
@@ -39,51 +47,118 @@ def make_route(
     enabled: bool | Tensor,
     inputs: tuple[tuple[object, ...], dict[str, object]],
     *,
-    training: bool,
+    wants_gradients: bool,
     generating: bool,
 ) -> Route:
-    """`selection` is None for a single adapter. `training` means that gradients are expected."""
-    slots, ids, strength = None, None, None
-    if selection is not None:
-        slots, ids, strength = selection.tensors[0], selection.ids, selection.strength
-    on = _one_or_rows(enabled) if isinstance(enabled, Tensor) else None
-    if slots is None and on is None:
-        return Route(repeats=generating, training=training)
-    ids, strength = _one_or_rows(ids), _one_or_rows(strength)
-    by_row = [t for t in (ids, on, strength) if t is not None and t.ndim]
-    if slots is not None and ids is None and slots.shape[0] == 1:
-        ids = torch.zeros((), dtype=torch.long)
-    elif slots is not None and ids is None:
-        by_row.append(slots.detach())
-    if any(t.shape[0] != by_row[0].shape[0] for t in by_row):
-        counts = [t.shape[0] for t in by_row]
-        raise RowError(f"ids, enabled and strengths disagree on the number of rows: {counts}")
-    if slots is not None and ids is not None:
-        require_in_range(ids, slots.shape[0])
-        if strength is not None and strength.ndim:
-            ids = ids.expand(strength.shape)
-        on = ids >= 0 if on is None else (ids >= 0) & on.to(ids.device)
-        ids = ids.clamp(0, slots.shape[0] - 1)  # never read out of bounds, even before the assert
-    marker = by_row[0] if by_row else None
-    square = marker is not None and _is_square(marker.shape[0], *inputs)
-    return Route(slots is not None, ids, on, strength, marker, generating, square, training)
+    """`selection` is None for a single adapter, and `inputs` are the call's args and kwargs."""
+    on = enabled if isinstance(enabled, Tensor) else None
+    route = Route() if selection is None and on is None else _chosen(selection, on)
+    route.wants_gradients, route.generating = wants_gradients, generating
+    x = None if route.choice is None else main_input(*inputs)
+    if x is not None and route.extent is not None:
+        route.rows_equal_tokens = _check_against(x, route.extent.shape)
+    if route.by_token:
+        kept = KEPT.first(inputs[1])
+        route.kept = lambda: kept
+    if x is not None and x.device.type != "cpu":  # a sharded layer has no device until it runs
+        route.send_to(x.device)
+    return route
 
 
-def _one_or_rows(values: Tensor | None) -> Tensor | None:
-    return values.reshape(()) if values is not None and values.numel() == 1 else values
+def _chosen(selection: Selection | None, on: Tensor | None) -> Route:
+    if selection is None:
+        assert on is not None
+        on = _squeezed(on, 0)
+        return Route(Choice(on=_flat(on, on.shape)), 0, _extent(on.shape, on))
+    treat_as_argument(selection)  # a bound model holds it, but is often bound for one request
+    stack, ids, strength, weights = (
+        selection.tensors[0],
+        selection.ids,
+        selection.strength,
+        selection.weights,
+    )
+    slots, members = stack.shape[0], 0 if weights is None else 1
+    if ids is None and slots == 1:
+        ids = stack.new_zeros((), dtype=torch.long)
+    if ids is not None:
+        require_in_range(ids, slots)
+        ids = _squeezed(ids, members)
+    home = stack if ids is None else ids
+    on = None if on is None else Choice(on=_squeezed(on, 0)).to(home.device).on
+    strength = None if strength is None else _squeezed(strength, 0).to(home.device)
+    shapes = [(slots,) if ids is None else ids.shape[: ids.ndim - members]]
+    shape = _common([*shapes, *(t.shape for t in (on, strength) if t is not None)])
+    if ids is None and len(shape) == 2:
+        ids = torch.arange(slots, device=home.device)
+    on, strength = _flat(on, shape), _flat(strength, shape)
+    if ids is None:
+        return Route(Choice(None, on, strength), slots, _extent(shape, home))
+    if weights is not None:
+        ids, weights = [_members(t, shape) for t in (ids, _squeezed(weights, 1).to(home.device))]
+        strength = weights if strength is None else weights * strength.unsqueeze(-1)
+        on = None if on is None else on.unsqueeze(-1)
+    elif ids.ndim:
+        ids = _spread(ids, shape).flatten()
+    on = ids >= 0 if on is None else (ids >= 0) & on
+    if strength is not None:  # else a NaN in the slot that stands in would reach its gradient
+        strength = torch.where(on, strength, 0)
+    ids = ids.clamp(0, slots - 1)  # never read out of bounds, even before the assertion
+    return Route(Choice(ids, on, strength, weights is not None), slots, _extent(shape, home))
 
 
-def _is_square(count: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Check that the batch has `count` rows, and say whether it has as many tokens."""
-    named = [kwargs[name] for name in _MAIN_INPUTS if isinstance(kwargs.get(name), Tensor)]
-    given = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim]
-    if not given:
-        return False
-    x = (named or given)[0]
+def _squeezed(values: Tensor, members: int) -> Tensor:
+    """One value for a row holds for all of its tokens, and one row's for all rows."""
+    if values.ndim == members + 2 and values.shape[1] == 1:
+        values = values.squeeze(1)
+    return values.squeeze(0) if values.ndim == members + 1 and values.shape[0] == 1 else values
+
+
+def _common(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
+    """The longest of the shapes, which the others must be the start of."""
+    longest: tuple[int, ...] = ()
+    for shape in shapes:
+        if any(mine != theirs for mine, theirs in zip(shape, longest, strict=False)):
+            got = ", ".join(str(tuple(shape)) for shape in shapes if shape)
+            raise RowError(f"ids, enabled and strengths disagree on the rows or tokens: {got}")
+        longest = shape if len(shape) > len(longest) else longest
+    return tuple(longest)
+
+
+def _spread(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return values.unsqueeze(1).expand(shape) if values.ndim < len(shape) else values
+
+
+def _flat(values: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+    """One value for each span, unless there is one for all."""
+    return values if values is None or not values.ndim else _spread(values, shape).flatten()
+
+
+def _members(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A mixture's ids or weights, as (spans, k) if anything differs by span."""
+    values = values.unsqueeze(1) if values.ndim == len(shape) == 2 else values
+    return values.expand(*shape, -1).flatten(0, -2) if shape else values
+
+
+def _extent(shape: tuple[int, ...], like: Tensor) -> Tensor | None:
+    return torch.empty(shape, dtype=torch.bool, device=like.device) if shape else None
+
+
+def main_input(args: tuple[object, ...], kwargs: Mapping[str, object]) -> Tensor | None:
+    candidates = (*args[:1], MAIN_INPUT.first(kwargs), *args[1:], *kwargs.values())
+    given = [x for x in candidates if isinstance(x, Tensor) and x.ndim]
+    return given[0] if given else None
+
+
+def _check_against(x: Tensor, shape: tuple[int, ...]) -> bool:
+    """Raise unless the batch can have this shape, and say whether its rows equal its tokens."""
     axes = x.shape[: min(2, max(1, x.ndim - x.is_floating_point()))]
-    if all(size != count for size in axes):
+    fits = any(size == shape[0] for size in axes)
+    if len(shape) == 2 and x.ndim - x.is_floating_point() == 2:  # ids or embeddings of tokens
+        fits = fits and axes[0] * axes[1] == shape[0] * shape[1]
+    if not fits:
+        spans = f"{shape[0]} rows" + (f" of {shape[1]} tokens" if len(shape) == 2 else "")
         raise RowError(
-            f"got an adapter, a switch or a strength for each of {count} rows, "
+            f"got an adapter, a switch or a strength for each of {spans}, "
             f"but the input has shape {tuple(x.shape)}"
         )
     return len(axes) == 2 and axes[0] == axes[1]

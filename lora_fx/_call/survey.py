@@ -29,7 +29,7 @@ class Survey:
         self.leading = references.leading_to(map(id, modules.values()), copyable=True)
         self.has_compiled_parts = any(map(uncompiled, references.objects.values()))
         originals = call.originals()
-        paths = [call.place(target).path for target in targets]
+        paths = [call.facts(target).path for target in targets]
         modules |= {f"{path}, in the base": originals[path] for path in paths if path in originals}
         exposure = Exposure(references, modules)
         self.is_exposed = bool(exposure.ways)
@@ -66,7 +66,7 @@ class Survey:
 @never_a_graph(callees=True)
 def surveyed_view(call: Call, is_compiled: bool) -> tuple[View, Survey]:
     """The call's view, from a survey that is true of the model as it is now."""
-    plan, lean = call.plan, call.route is not None and call.route.training and not call.path
+    plan, lean = call.plan, call.route is not None and call.route.wants_gradients and not call.path
     targets = call.targets(plan.torchao if lean else ())
     key = call.path, tuple([target.path for target in targets])
     survey = plan.surveys.get(key)

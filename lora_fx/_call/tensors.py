@@ -1,4 +1,4 @@
-"""One module's tensors as a call sees them: its own, the adapter's, or one for each row."""
+"""One module's tensors as a call sees them: its own, the adapter's, or one for each span."""
 
 from typing import Any, cast
 
@@ -7,23 +7,30 @@ from torch import Tensor, nn
 
 from .._errors import MismatchError, RowError, UnsupportedError
 from .._layers import lowrank
+from .._layers.choice import Choice
 from .._layers.dense import changed_names, folded
+from .._layers.matmul import select
 from .._layers.quantized import is_quantized
-from .._layers.route import Place, Route, Rows, find_rows, select
+from .._layers.route import Route
 from .._layers.rules import Rule
+from .._layers.spans import KEPT_TOKENS, LayerFacts, Spans, find_rows, find_tokens, refuse_tokens
 from .._torch.modules import RunningNorm
-from .._value.entries import Entry, Factors, Replacement
+from .._torch.per_call import treat_as_argument
+from .._value.entries import Entry, Factors, Replacement, tensors_of
 from .host import Host
 
 
 class Tensors(Host):
     """`parts` holds the entry for the module under "", and those for its tensors by name."""
 
-    def __init__(self, base: nn.Module, parts: dict[str, Entry], route: Route, place: Place):
+    def __init__(self, base: nn.Module, parts: dict[str, Entry], route: Route, facts: LayerFacts):
         super().__init__(base)
-        self.parts, self.route, self.place = parts, route, place
+        self.parts, self.route, self.facts = parts, route, facts
         self.names = changed_names(self.kind.rule, parts)
         self.replaces = len(parts) > ("" in parts)
+        treat_as_argument(route)
+        if route.choice is not None and parts:
+            route.send_to(self._device())
 
     @property
     def rule(self) -> Rule:
@@ -32,9 +39,9 @@ class Tensors(Host):
 
     def differentiable(self) -> list[Tensor] | None:
         """What `dense` is differentiable in, or None if the caller expects no gradients."""
-        if not self.route.training:
+        if not self.route.wants_gradients:
             return None
-        held = [t for part in (*self.parts.values(), self.route) for t in part]
+        held = [t for part in (*self.parts.values(), [self._choice().strength]) for t in part]
         found = {id(t): t for t in held if isinstance(t, Tensor) and t.requires_grad}
         # Fake tensors, as `torch.export` makes, cannot be wrapped in a lazy one.
         return [t for t in found.values() if type(t) in (Tensor, nn.Parameter)] or None
@@ -43,7 +50,38 @@ class Tensors(Host):
         """Whether `dense` can give this tensor: one for all rows, not packed or grouped."""
         own = self.own(name)
         plain = own is not None and not is_quantized(own)
-        return plain and self.route.marker is None and getattr(self.base, "groups", 1) == 1
+        return plain and self.route.extent is None and getattr(self.base, "groups", 1) == 1
+
+    def _enter(self) -> None:
+        """Each use of the layer starts here."""
+        self.note_reached(self.facts.path)
+        if torch.compiler.is_dynamo_compiling():
+            treat_as_argument(self.route)
+            if self.route.stacked and self.route.wants_gradients:  # stacked anew for each step
+                treat_as_argument(self)
+
+    def _device(self) -> torch.device:
+        return next(iter(tensors_of(next(iter(self.parts.values()))).values())).device
+
+    def _own_route(self) -> Route:
+        """The route of the tokens that reach this layer."""
+        route = self.route
+        return route.at_head() if route.by_token and self.facts.tokens == KEPT_TOKENS else route
+
+    def _choice(self) -> Choice:
+        if self.route.choice is None or not self.parts:
+            return Choice()
+        return self._own_route().choice_on(self._device())
+
+    def _choice_with_value(self, entry: Replacement) -> Choice:
+        """The choice, with the spans off whose slot has no value of its own for this tensor."""
+        choice = self._choice()
+        if self.route.stacked or choice.on is not None:
+            self._refuse_running_statistics(entry)
+        if entry.active is None:
+            return choice
+        active = choice.pick(entry.active)
+        return Choice(choice.ids, active if choice.on is None else choice.on & active)
 
     def _weight(self) -> Tensor:
         weight: Tensor = self._for_all_rows(self.rule.weight_name)
@@ -57,43 +95,59 @@ class Tensors(Host):
         name = self.rule.bias_name
         return self._value(name) if name in self.parts else self.own(name)
 
-    def _rows(self, x: Tensor) -> Rows:
-        rule = self.kind.rule
+    def _spans(self, x: Tensor) -> Spans:
+        """Where `x`, which is the layer's input or output, has the spans of the call."""
+        rule, route, is_lookup = self.kind.rule, self._own_route(), not x.is_floating_point()
         features = 1 if rule is None else -rule.feature_axis
         if isinstance(self.base, (RunningNorm, torch.nn.GroupNorm)):
             features = x.ndim - 1
-        sizes = tuple(x.shape[: max(x.ndim - features, 0)] if x.is_floating_point() else x.shape)
+        sizes = tuple(x.shape if is_lookup else x.shape[: max(x.ndim - features, 0)])
         sizes = () if isinstance(x, torch.nn.Parameter) else sizes  # all rows share it
-        route = self.route._replace(square=False) if features > 1 else self.route
-        return find_rows(route, self.place, sizes, x.is_floating_point())
+        assert route.extent is not None
+        if route.by_token:
+            if rule is not None and not (rule.is_matrix_product or rule.name == "embedding"):
+                refuse_tokens(self.facts.path, "each of its outputs may read several tokens")
+            return find_tokens(self.facts, sizes, *route.extent.shape)
+        return find_rows(
+            self.facts,
+            sizes,
+            route.extent.shape[0],
+            is_lookup=is_lookup,
+            could_be_tokens=route.rows_equal_tokens and features <= 1,
+            has_beams=route.generating,
+        )
+
+    def _replacement(self, name: str, entry: Replacement) -> Tensor:
+        """The entry's value, with its slot axis if it has one."""
+        value, original = entry.value, cast(Tensor, self.own(name))
+        if value.shape[value.ndim - original.ndim :] != original.shape:
+            shapes = f"{tuple(original.shape)}, got {tuple(value.shape)}"
+            raise MismatchError(f"{name!r} of {self.facts.path!r}: expected shape {shapes}")
+        return value if entry.trained else value.detach()
 
     def _value(self, name: str, rounded: bool = True) -> Tensor:
-        """The tensor that stands in for `name`, with a row axis if rows differ."""
-        route, original = self.route, self.own(name)
+        """The tensor that stands in for `name`, with a copy for each span if spans differ."""
+        entry, original, extent = self.parts[name], self.own(name), self._own_route().extent
         assert original is not None
-        entry, on = route.pick(self.parts[name]), route.on
+        if self.route.by_token and original.ndim > 1:
+            refuse_tokens(self.facts.path, f"each token would need a copy of its {name!r}")
         if isinstance(entry, Factors):
-            value = lowrank.merged_parameter(self.base, original, entry)
+            choice = self._choice()
+            value = lowrank.merged_parameter(self.base, original, choice.entry(entry))
         else:
             assert isinstance(entry, Replacement)
-            value = entry.value if entry.trained else entry.value.detach()
-            if value.shape[value.ndim - original.ndim :] != original.shape:
-                shapes = f"{tuple(original.shape)}, got {tuple(value.shape)}"
-                raise MismatchError(f"{name!r} of {self.place.path!r}: expected shape {shapes}")
-            if entry.active is not None:
-                on = entry.active if on is None else on.to(entry.active.device) & entry.active
-            if route.stacked or on is not None:
-                self._refuse_running_statistics(entry)
+            choice = self._choice_with_value(entry)
+            value = choice.pick(self._replacement(name, entry))
         if rounded and original.is_floating_point():
             value = value.to(original.dtype)
-        if route.marker is not None:
-            value = value.expand(route.marker.shape[0], *original.shape)
-        return select(on, value, original)
+        if extent is not None:
+            value = value.expand(extent.numel(), *original.shape)
+        return select(choice.any_on, value, original)
 
     def _refuse_running_statistics(self, entry: Replacement) -> None:
         if self.base.training and isinstance(self.base, RunningNorm) and not entry.trained:
             raise UnsupportedError(
-                f"{self.place.path!r} updates its running statistics in training, which a bank "
+                f"{self.facts.path!r} updates its running statistics in training, which a bank "
                 "or a tensor for enabled= would lose: put it in eval mode, or pass one adapter "
                 "and a bool"
             )
@@ -105,20 +159,20 @@ class Tensors(Host):
         return self._value(name)
 
     def _refuse_rows(self, name: str) -> None:
-        if self.route.marker is not None:
+        if self.route.extent is not None:
             raise RowError(
-                f"{name!r} of {self.place.path!r} is used as one tensor for the whole batch, "
-                "so it cannot differ by row: run each adapter's rows in a call of their own"
+                f"{name!r} of {self.facts.path!r} is used as one tensor for the whole batch, "
+                "so it cannot differ by row or token: give each adapter a call of its own"
             )
 
     def dense(self, name: str) -> Tensor:
         """The module's tensor with all of the adapter folded in."""
-        self.note_reached(self.place.path)
+        self._enter()
         self._refuse_rows(name)
         value, own = self._for_all_rows(name), self.parts.get("")
         if own is None:
             return cast(Tensor, value)
-        rule, entry = self.rule, self.route.pick(own)
-        merged: Tensor = folded(rule, self.base, name, value, entry)
+        choice = self._choice()
+        merged = folded(self.rule, self.base, name, value, choice.entry(own))
         dtype = (self._weight() if value is None else value).dtype
-        return select(self.route.on, merged.to(dtype), 0 if value is None else value)
+        return select(choice.any_on, merged.to(dtype), 0 if value is None else value)

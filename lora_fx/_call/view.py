@@ -81,7 +81,7 @@ class View(Copier):
         elif (function := uncompiled(value)) is not None:
             if self.is_audited:  # the audit cannot see into a graph
                 return self.follow(function)
-            if self._call.route is not None and self._call.route.training:
+            if self._call.route is not None and self._call.route.wants_gradients:
                 return functools.partial(_checked_call, super().make(value))
         return super().make(value)
 
@@ -149,7 +149,7 @@ class View(Copier):
         }
         self._caches = caches_of(type(self.model))
         if self.is_audited:
-            self.watched = [(self._call.place(t).path, t.module) for t in self._targets.values()]
+            self.watched = [(self._call.facts(t).path, t.module) for t in self._targets.values()]
             paths, originals = {path for path, _ in self.watched}, self._call.originals()
             self.watched += [(path, originals[path]) for path in paths & originals.keys()]
         # `weakref.ref` hands out one object for a module, and the survey has counted that one.

@@ -3,6 +3,8 @@
 A span is a run of tokens that make one choice: a row of the batch, or a single token.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -41,6 +43,26 @@ class Choice:
         """Whether each span has any update."""
         return self.on.any(-1) if self.mixed and self.on is not None else self.on
 
+    def map_spans(self, fn: Callable[[Tensor], Tensor]) -> "Choice":
+        """The choice with `fn` applied to each tensor that differs by span."""
+        parts = self.ids, self.on, self.strength
+        ids, on, strength = [t if t is None or t.ndim == int(self.mixed) else fn(t) for t in parts]
+        return Choice(ids, on, strength, self.mixed)
+
+    def to(self, device: torch.device) -> "Choice":
+        """The choice on `device`, in one copy that the host does not wait for."""
+        parts = self.ids, self.on, self.strength
+        given = [t for t in parts if t is not None]
+        if all(t.device == device for t in given):
+            return self
+        packed = torch.cat([t.reshape(-1) for t in given])  # fp32 holds any id exactly
+        packed = packed.to(device, non_blocking=device.type != "cpu")
+        pieces = list(packed.split([t.numel() for t in given]))
+        ids, on, strength = [
+            t if t is None else pieces.pop(0).view(t.shape).to(t.dtype) for t in parts
+        ]
+        return Choice(ids, on, strength, self.mixed)
+
     def pick(self, stacked: Tensor) -> Tensor:
         """A copy of each chosen slot. Only for tensors no larger than a token's input or output."""
         return stacked if self.ids is None else take(stacked, self.ids)
@@ -69,9 +91,12 @@ class Choice:
         """The chosen entry with its strength folded in: a copy for each span, if they differ."""
         if self.mixed and isinstance(stacked, Factors):
             return self._side_by_side(stacked)  # type: ignore[return-value]
-        entry = stacked if self.ids is None else map_tensors(self.pick, stacked)
-        if self.strength is not None and isinstance(entry, Factors):
-            return strengthened(entry, self.strength)  # type: ignore[return-value]
+        ids, strength = self.ids, self.strength
+        if ids is not None and strength is not None and strength.ndim:
+            ids = ids.expand(strength.shape)
+        entry = stacked if ids is None else map_tensors(lambda t: take(t, ids), stacked)
+        if strength is not None and isinstance(entry, Factors):
+            return strengthened(entry, strength)  # type: ignore[return-value]
         return entry
 
     def _side_by_side(self, f: Factors) -> Factors:

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from .._value.entries import Entry, Factors, Tokens
 from . import lowrank
+from .replaced import merged_rows
 from .rules import Rule
-from .tokens import merged_rows
 
 
 def folded(

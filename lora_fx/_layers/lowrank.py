@@ -30,9 +30,9 @@ class Base(NamedTuple):
     bias: Callable[[], Tensor | None]
 
 
-def adapted(base: Base, f: Factors, x: Tensor, y: Tensor, choice: Choice | None = None) -> Tensor:
+def adapted(base: Base, f: Factors, x: Tensor, y: Tensor, choice: Choice) -> Tensor:
     """The layer's output with the update, given its input `x` and its base output `y`."""
-    rule, choice = base.rule, choice or Choice()
+    rule = base.rule
     dropped = _dropout(x, choice.dropout(f)) if has_dropout(base.module, f) else x
     down = None if rule.is_matrix_product else partial(rule.down, base.module)
     if type(rule) is Embedding and choice.slots_differ:

@@ -78,9 +78,7 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 
 def select(on: Tensor | None, chosen: Tensor, other: Tensor | float) -> Tensor:
     """`chosen` where `on`, for all spans or by span. Never a product, which would spread NaN."""
-    if on is None:
-        return chosen
-    return torch.where(per_span(on.to(chosen.device), chosen), chosen, other)
+    return chosen if on is None else torch.where(per_span(on, chosen), chosen, other)
 
 
 class _Exact(torch.autograd.Function):

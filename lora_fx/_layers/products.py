@@ -15,8 +15,6 @@ from . import forms
 from .choice import Choice
 from .matmul import Context, as_tokens, cast, is_one_token, per_span, project, select
 
-per_row = per_span
-
 # Merge first once the tokens exceed this many times in * out / (in + out), where the two orders
 # need the same arithmetic. The margin pays for writing the merged weight.
 MERGE_MARGIN = 2

@@ -40,9 +40,6 @@ def saves_unpacked_weight(module: nn.Module) -> bool:
     return weight is not None and bool(SAVES_UNPACKED.first(weight))
 
 
-has_torchao_weight = saves_unpacked_weight
-
-
 def lean_linear(module: nn.Linear, x: Tensor) -> Tensor:
     """The output of a layer that `saves_unpacked_weight`, with a backward that unpacks it anew."""
     if is_transformed():

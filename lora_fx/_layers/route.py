@@ -1,103 +1,70 @@
-"""Which adapter each row of a call takes, and where a layer's input keeps those rows."""
+"""`Route`: everything about one call that its adapted layers share."""
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from .._errors import RowError
-from .._value.entries import E, Factors, map_tensors
-from .choice import strengthened as strengthened
-from .matmul import select as select
-
-# What is known about the input of a layer.
-FIRST = "first"  # rows are on axis 0
-FOLDED = "folded"  # axis 0 holds each row's tokens, one row after another
-OTHER_TOKENS = "other tokens"  # rows are on axis 0, but its tokens are not those of the main input
-SECOND = "second"  # time first: rows are on axis 1
-UNKNOWN = "unknown"  # rows are taken to be on axis 0 if no other axis could hold them
-SCATTERED = "scattered"  # the input is not laid out by row
+from .choice import Choice
 
 
-class Place:
-    """A layer's layout and path. In an object, the path reaches no guard of a block."""
+class Route:
+    """With no `choice`, one adapter is on for the whole batch.
 
-    def __init__(self, layout: str, path: str, tables: tuple[int, ...] = ()) -> None:
-        self.layout, self.path = layout, path
-        self.tables = tables  # lengths of the model's learned tables, which could pass for rows
+    Args:
+        choice: Which slot each span takes. The spans are flattened, row after row.
+        slots: The length of the slot axis of the adapter's tensors, or 0 if they have none.
+        extent: Of shape (rows,) or (rows, tokens) if anything differs by those. It is a tensor
+            because Dynamo would compile a block again for each new value of a plain number.
+    """
 
+    wants_gradients = False  # whether the caller expects gradients for the adapter
+    generating = False  # in `generate`, where each row may have become several beams
+    rows_equal_tokens = False  # whether the first two axes of the call's input have one size
+    # Gives the tokens that reach the output head: the last so many, those at some indices, or all.
+    kept: Callable[[], int | Tensor | None] | None = None
 
-class Route(NamedTuple):
-    """The per-call choices that every adapted layer reads. Each tensor is 0-D or one per row."""
+    def __init__(
+        self, choice: Choice | None = None, slots: int = 0, extent: Tensor | None = None
+    ) -> None:
+        self.choice, self.slots, self.extent = choice, slots, extent
+        self.stacked = slots > 0
+        self._copies: dict[torch.device, Choice] = {}
 
-    stacked: bool = False  # whether the adapter's tensors have a leading slot axis
-    ids: Tensor | None = None  # slots, all in range; None if row i takes slot i
-    on: Tensor | None = None
-    strength: Tensor | None = None
-    marker: Tensor | None = None  # has one value per row, if anything differs by row
-    repeats: bool = False  # in `generate`: each row may have become several beams
-    square: bool = False  # the call's input has as many tokens as rows
-    training: bool = False  # the caller expects gradients for the adapter
+    @property
+    def by_token(self) -> bool:
+        return self.extent is not None and self.extent.ndim == 2
 
-    def pick(self, entry: E) -> E:
-        """The entry for this call: one adapter's, or with a row axis in place of the slot axis."""
-        if self.ids is not None:
-            ids = self.ids
-            entry = map_tensors(lambda t: _take(t, ids.to(t.device)), entry)
-        if self.strength is not None and isinstance(entry, Factors):
-            return strengthened(entry, self.strength)  # type: ignore[return-value]
-        return entry
+    def send_to(self, device: torch.device) -> None:
+        """Copy the choice to a layer's device, unless an earlier layer has."""
+        if self.choice is not None and device not in self._copies:
+            choice = self._copies[device] = self.choice.to(device)
+            if self.by_token and choice.slots_differ and torch.is_grad_enabled():
+                choice.sort(self.slots)
 
+    def choice_on(self, device: torch.device) -> Choice:
+        return Choice() if self.choice is None else self._copies[device]
 
-def _take(slots: Tensor, ids: Tensor) -> Tensor:
-    return slots.index_select(0, ids) if ids.ndim else slots.index_select(0, ids.view(1))[0]
+    def rearranged(self, rearrange: Callable[[Tensor], Tensor]) -> "Route":
+        """A route by token, with `rearrange` applied to each of its (rows, tokens, ...) tensors."""
+        assert self.choice is not None
+        assert self.extent is not None
+        shape, extent = self.extent.shape, rearrange(self.extent)
 
+        def flat(values: Tensor) -> Tensor:
+            values = rearrange(values.unflatten(0, shape))
+            return values.flatten(0, 1) if extent.ndim == 2 else values
 
-class Rows(NamedTuple):
-    """Views a layer's input or output as (row, each row's share of the axis, ...)."""
+        route = Route(self.choice.map_spans(flat), self.slots, extent if extent.ndim else None)
+        route._copies = {device: choice.map_spans(flat) for device, choice in self._copies.items()}
+        route.wants_gradients, route.generating = self.wants_gradients, self.generating
+        return route
 
-    axis: int
-    number: int
-
-    def split(self, x: Tensor) -> Tensor:
-        return torch.unflatten(x.movedim(self.axis, 0), 0, (self.number, -1))
-
-    def join(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1).movedim(0, self.axis)
-
-
-def find_rows(route: Route, place: Place, sizes: tuple[int, ...], floating: bool) -> Rows:
-    """Find the rows among `sizes`, the axes of a layer's input that are not features."""
-    assert route.marker is not None
-    count, layout = route.marker.shape[0], place.layout
-    axis = 1 if layout == SECOND and len(sizes) > 1 else 0
-    if layout == SCATTERED or not sizes:
-        found = False
-    elif len(sizes) == 1 and not floating:  # a 1-D lookup may be of positions, in any model
-        found = sizes[0] == count and not route.square and not route.repeats
-    elif layout == UNKNOWN:
-        rivals = (*sizes[1:], *place.tables)
-        found = sizes[0] == count and not route.square and all(size != count for size in rivals)
-    elif layout == FOLDED or (route.repeats and layout in (FIRST, OTHER_TOKENS)):
-        found = sizes[0] % count == 0
-    else:
-        found = sizes[axis] == count
-    if not found:
-        raise RowError(
-            f"cannot tell where {place.path!r} keeps the batch's {count} rows: the leading axes "
-            f"of its input are {tuple(sizes)}. {_way_out(layout)}"
-        )
-    return Rows(axis, count)
-
-
-def _way_out(layout: str) -> str:
-    apart = "Leave it out of the adapters, or give each adapter a call of its own"
-    if layout == SCATTERED:
-        return f"Its input is not in equal shares by row, as images and experts' tokens. {apart}"
-    if layout != UNKNOWN:
-        return apart
-    return (
-        "If the rows lie in order along one axis there, and always with equal shares of it, name "
-        "that axis with row_axis= in lx.functional or lx.bind. If they do not, or if all rows "
-        f"share that input, as they do positions: {apart.lower()}"
-    )
+    def at_head(self) -> "Route":
+        """The route of the tokens that reach the output head."""
+        kept = None if self.kept is None else self.kept()
+        if kept is None:
+            return self
+        if isinstance(kept, Tensor):
+            return self.rearranged(lambda values: values[:, kept.to(values.device)])
+        return self.rearranged(lambda values: values[:, -kept:])

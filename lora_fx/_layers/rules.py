@@ -122,7 +122,7 @@ def look_up(
 ) -> Tensor:
     """Row `index` of each span's own table. As in `embedding`, padding tokens get no gradient."""
     slots = torch.arange(tables.shape[0], device=tables.device) if slots is None else slots
-    rows = tables[per_span(slots.view(-1), index), index]
+    rows = tables[per_span(slots, index) if index.ndim else slots.squeeze(), index]
     if embedding.padding_idx is None:
         return rows
     return torch.where((tokens == embedding.padding_idx).unsqueeze(-1), rows.detach(), rows)

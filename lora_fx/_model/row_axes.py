@@ -11,8 +11,8 @@ from torch.nn.parameter import is_lazy
 
 from .._errors import OptionError, TargetError, suggest
 from .._hooks import Hook
-from .._layers.route import FIRST, FOLDED, OTHER_TOKENS, SCATTERED, SECOND, UNKNOWN
 from .._layers.rules import rule_of
+from .._layers.spans import FIRST, FOLDED, SCATTERED, SECOND, UNKNOWN
 from .tree import ends_with
 
 RowAxis = int | Mapping[str, int] | None
@@ -21,12 +21,14 @@ RowAxis = int | Mapping[str, int] | None
 KNOWN_ROWS: Hook[[Mapping[str, nn.Module]], dict[str, str]] = Hook()
 # One more answer to it: as SCATTERED, and so surely that only naming the module overrides it.
 SHUFFLED_OR_SHARED = "shuffled or shared"
+# The tokens in the inputs of a library's own modules, by path, where those are not all of them.
+KNOWN_TOKENS: Hook[[Mapping[str, nn.Module]], dict[str, str]] = Hook()
 
 _EXPERTS = re.compile(r"(^|\.)experts(\.|$)")
 _TORCH_BLOCKS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 
 
-def row_layouts(modules: Mapping[str, nn.Module], row_axis: RowAxis) -> dict[str, str]:
+def row_arrangements(modules: Mapping[str, nn.Module], row_axis: RowAxis) -> dict[str, str]:
     """How each module's input is arranged. `row_axis` is what the caller declares."""
     declared = _declared(modules, row_axis)
     known = {path: how for found in KNOWN_ROWS.each(modules) for path, how in found.items()}
@@ -48,7 +50,7 @@ def row_layouts(modules: Mapping[str, nn.Module], row_axis: RowAxis) -> dict[str
         elif _EXPERTS.search(path) and not key:
             # An expert may get any number of tokens, so a multiple of the rows proves nothing.
             how = FIRST if told == FOLDED else told or SCATTERED
-        elif told is not None and not (how == OTHER_TOKENS and told == FOLDED and not key):
+        elif told is not None:
             how = told
         arrangements[path] = how
     return arrangements
@@ -59,6 +61,11 @@ def _root(path: str, key: str) -> str:
     while path and not ends_with(path, key):
         path = path.rpartition(".")[0]
     return path
+
+
+def token_sources(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+    """Which tokens each module's input holds, for those that hold other than all of the call's."""
+    return {path: which for found in KNOWN_TOKENS.each(modules) for path, which in found.items()}
 
 
 def table_lengths(modules: Mapping[str, nn.Module]) -> tuple[int, ...]:

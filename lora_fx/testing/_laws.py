@@ -1,6 +1,7 @@
 """One check for each law. Each raises AssertionError when the law does not hold for a case."""
 
 import contextlib
+import itertools
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from .._call.functional import functional
 from .._check.compare import distance, gradients, outputs_of, probe_loss, tolerance
 from .._errors import LoraError
+from .._many.algebra import combine
 from .._many.bank import stack
 from .._torch.tensors import pytree, version
 from .._value.adapter import Adapter
@@ -180,6 +182,69 @@ def check_rows(
             for y in (got, expected)
         ]
         case.agree(grads[0], grads[1], "the gradients through a bank and alone")
+
+
+def check_packed(
+    case: Case, others: Sequence[Adapter], ids: Tensor, weights: Tensor | None = None
+) -> None:
+    """Law 6: a sequence packed into a row has the outputs and gradients that it has alone.
+
+    A sequence is a run of tokens with one choice. Inputs and outputs lead with (rows, tokens), and
+    the model must keep sequences apart, as one that is given `position_ids` does.
+
+    Args:
+        case: Its adapter goes in slot 0.
+        others: The adapters for the further slots.
+        ids: Each token's slot, or -1 for the base. In a mixture it has a further last axis.
+        weights: Makes it a mixture, whose sequences are compared with `lx.combine`'s adapter.
+
+    Example:
+        >>> from lora_fx.testing import Case, check_packed, randomized
+        >>> model = nn.Linear(4, 3).requires_grad_(False)
+        >>> first, second = [randomized(lx.init(model), seed) for seed in range(2)]
+        >>> case = Case(model, first, (torch.randn(1, 5, 4),))
+        >>> check_packed(case, [second], torch.tensor([[0, 0, 1, 1, -1]]))
+    """
+    adapters, forward = [case.adapter, *others], case.runtime(case.model, row_axis=0)
+    weights = None if weights is None else weights.detach().requires_grad_()
+    selection = (
+        stack(adapters).select(ids) if weights is None else stack(adapters).mix(ids, weights)
+    )
+    got = [y.flatten(0, 1) for y in outputs_of(case.run(forward, selection))]
+    pieces, sequences = [], []
+    choices = ids if weights is None else torch.cat([ids, weights.detach()], -1)
+    for row, tokens in enumerate(choices.tolist()):
+        end = 0
+        for _, run in itertools.groupby(tokens):
+            start, end = end, end + len(list(run))
+            adapter = _chosen(
+                adapters, ids[row, start], None if weights is None else weights[row, start]
+            )
+            where = slice(row, row + 1), slice(start, end)
+            inputs = case.args, dict(case.kwargs)
+            args, kwargs = pytree.tree_map_only(Tensor, lambda t: t[where], inputs)  # noqa: B023
+            pieces.append([y[0] for y in outputs_of(forward(adapter, *args, **kwargs))])
+            sequences.append(where)
+    expected = [torch.cat(column) for column in zip(*pieces, strict=True)]
+    case.agree(got, expected, "the packed sequences and each alone")
+    trained = [t for adapter in adapters for t in adapter.parameters() if t.requires_grad]
+    if probe_loss(expected).requires_grad:
+        trained += [] if weights is None else [weights]
+        grads = [
+            list(torch.autograd.grad(probe_loss(y), trained, materialize_grads=True))
+            for y in (got, expected)
+        ]
+        for found in grads if weights is not None else ():  # a sequence alone has one weight
+            found[-1] = torch.stack([found[-1][where].sum((0, 1)) for where in sequences])
+        case.agree(grads[0], grads[1], "the gradients of the packed sequences and of each alone")
+
+
+def _chosen(adapters: Sequence[Adapter], ids: Tensor, weights: Tensor | None) -> Adapter | None:
+    """The one adapter that a token's ids and weights stand for."""
+    members = [adapters[i] for i in ids.reshape(-1).tolist() if i >= 0]
+    if not members:
+        return None
+    return members[0] if weights is None else combine(members, weights[ids >= 0])
 
 
 def check_scale_untrained(case: Case) -> None:

@@ -1,14 +1,15 @@
-"""Where the layers of transformers' own models keep the batch's rows."""
+"""Where the layers of transformers' own models keep the batch's rows and tokens."""
 
+import inspect
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
-from ..._layers.route import FIRST, FOLDED, OTHER_TOKENS, SCATTERED, UNKNOWN
-from ..._model.row_axes import KNOWN_ROWS, SHUFFLED_OR_SHARED
-from ..._model.tree import is_a
+from ..._layers.spans import FIRST, FOLDED, KEPT_TOKENS, OTHER_TOKENS, SCATTERED, UNKNOWN
+from ..._model.row_axes import KNOWN_ROWS, KNOWN_TOKENS, SHUFFLED_OR_SHARED
+from ..._model.tree import is_a, is_under, join
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -37,6 +38,32 @@ class _Part(NamedTuple):
 
 @KNOWN_ROWS.register
 def _known_rows(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+    return {path: _arrangement(path, part) for path, part in _parts(modules).items()}
+
+
+@KNOWN_TOKENS.register
+def _known_tokens(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+    parts = _parts(modules)
+    heads = [head for path in parts if _is_stock(modules[path]) for head in _heads(path, modules)]
+    kept = {path: KEPT_TOKENS for path in parts if any(is_under(path, head) for head in heads)}
+    other = [path for path, part in parts.items() if part.decoder or _OTHER_SEQUENCE.search(path)]
+    return kept | dict.fromkeys(other, OTHER_TOKENS)
+
+
+def _heads(path: str, modules: Mapping[str, nn.Module]) -> list[str]:
+    """The children of a model that run only on the tokens that `logits_to_keep` names."""
+    model = modules[path]
+    if "logits_to_keep" not in inspect.signature(type(model).forward).parameters:
+        return []
+    output = model.get_output_embeddings()  # type: ignore[operator]
+    return [
+        join(path, name)
+        for name, child in model.named_children()
+        if not is_a(child, "transformers", "PreTrainedModel") and output in child.modules()
+    ]
+
+
+def _parts(modules: Mapping[str, nn.Module]) -> dict[str, _Part]:
     parts: dict[str, _Part] = {}
     for path, module in modules.items():
         above, _, name = path.rpartition(".")
@@ -44,7 +71,7 @@ def _known_rows(modules: Mapping[str, nn.Module]) -> dict[str, str]:
             parts[path] = _part_below(parts[above], name, module)
         elif _is_stock(module):
             parts[path] = _whole(module.config)  # type: ignore[arg-type]
-    return {path: _arrangement(path, part) for path, part in parts.items()}
+    return parts
 
 
 def _is_stock(module: nn.Module) -> bool:
@@ -80,4 +107,4 @@ def _arrangement(path: str, part: _Part) -> str:
         return SCATTERED
     if _FOLDED.search(path) or (family == "opt" and path.endswith(_FOLDED_IN_OPT)):
         return FOLDED
-    return OTHER_TOKENS if part.decoder or _OTHER_SEQUENCE.search(path) else FIRST
+    return FIRST

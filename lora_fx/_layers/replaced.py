@@ -1,0 +1,52 @@
+"""Trained values in place of a weight's own: some token rows of it, or all of it for each span."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .._value.entries import Tokens
+from .choice import Choice
+from .lowrank import Base
+from .matmul import cast, per_span, select
+from .products import one_matrix
+from .rules import look_up
+
+
+def with_tokens(base: Base, tokens: Tokens, x: Tensor, y: Tensor, choice: Choice) -> Tensor:
+    """The layer's output with the trained rows in place. In a bank, id -1 is padding."""
+    ids = choice.pick(tokens.ids).long()
+    if choice.on is not None:
+        ids = torch.where(choice.on.unsqueeze(-1), ids, -1)
+    if base.rule.name == "embedding":
+        hits = x.unsqueeze(-1) == per_span(ids, y, 1)
+        found = _rows(base, tokens.rows, choice, hits.int().argmax(-1), x)
+        return torch.where(hits.any(-1, keepdim=True), found.to(y.dtype), y)
+    logits, bias = one_matrix(cast(x, y.dtype), tokens.rows, choice, False, True), base.bias()
+    if bias is not None:
+        picked = bias.expand(*ids.shape[:-1], -1).gather(-1, ids.clamp(min=0))
+        logits = logits + per_span(picked.to(y.dtype), y, 1)
+    width = y.shape[-1]
+    columns = per_span(torch.where(ids < 0, width, ids), y, 1).expand(logits.shape)
+    return F.pad(y, (0, 1)).scatter(-1, columns, logits)[..., :width].contiguous()
+
+
+def with_weight(base: Base, weights: Tensor, x: Tensor, y: Tensor, choice: Choice) -> Tensor:
+    """The layer's output where each span that is on has its own slot of `weights`, uncopied."""
+    if base.rule.name == "embedding":
+        return select(choice.on, _rows(base, weights, choice, x, x).to(y.dtype), y)
+    matrices = weights.mT if base.rule.name == "transposed" else weights
+    own, bias = one_matrix(cast(x, y.dtype), matrices, choice, False, True), base.bias()
+    return select(choice.on, own if bias is None else own + bias.to(y.dtype), y)
+
+
+def _rows(base: Base, tables: Tensor, choice: Choice, index: Tensor, tokens: Tensor) -> Tensor:
+    if tables.ndim == 2:
+        return look_up(base.module, tables.unsqueeze(0), None, index, tokens)
+    return look_up(base.module, tables, choice.ids, index, tokens)
+
+
+def merged_rows(weight: Tensor, tokens: Tokens) -> Tensor:
+    """A (vocabulary, width) weight with the trained rows in place."""
+    ids = tokens.ids.long()
+    spare = torch.where(ids < 0, weight.shape[0], ids)
+    return F.pad(weight, (0, 0, 0, 1)).index_copy(0, spare, tokens.rows.to(weight.dtype))[:-1]
