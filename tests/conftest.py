@@ -18,6 +18,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    # Many tests take the default targets on every family. test_experts.py tests this warning.
+    passed_over = '"all-linear" leaves out the fused experts'
+    config.addinivalue_line("filterwarnings", f"ignore:{passed_over}:lora_fx.LoraWarning")
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)

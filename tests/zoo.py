@@ -57,9 +57,29 @@ FAMILIES = {
     ),
 }
 
+# More mixtures of experts, which only the tests of experts go through.
+EXPERT_FAMILIES = {
+    "qwen3_moe": (
+        T.Qwen3MoeForCausalLM,
+        DECODER | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12},
+    ),
+    "deepseek_v3": (
+        T.DeepseekV3ForCausalLM,
+        DECODER
+        | {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+        | {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4}
+        | {"q_lora_rank": 10, "kv_lora_rank": 7, "v_head_dim": 6}
+        | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 2},
+    ),
+    "llama4": (
+        T.Llama4ForCausalLM,
+        DECODER | EXPERTS | {"head_dim": 6, "intermediate_size_mlp": 20},
+    ),
+}
+
 
 def build(family, **overrides):
-    cls, settings = FAMILIES[family]
+    cls, settings = (FAMILIES | EXPERT_FAMILIES)[family]
     torch.manual_seed(0)
     model = cls(cls.config_class(**settings | overrides))
     return model.eval().requires_grad_(False)

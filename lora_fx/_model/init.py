@@ -18,6 +18,7 @@ from .._value.adapter import Adapter
 from .._value.entries import Entry, Factors, Tied, Tokens
 from .._value.validate import dropout_rate, float_dtype, is_number, positive_int
 from .describe import describe
+from .experts import expert_stacks
 from .fit import require_fit
 from .targets import ALL_LINEAR, Targets, layer_targets, matching
 from .tree import Modules, as_module, ends_with, is_under, join, own_state, owner, unwrap, walk
@@ -29,7 +30,9 @@ TokenIds = Sequence[int] | Mapping[str, Sequence[int]]
 # The embedding that a library's model takes its main input through.
 INPUT_EMBEDDING: Hook[[nn.Module], nn.Module] = Hook()
 
-_WARNED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# The models that each warning has been given for.
+_WARNED_UNFROZEN: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_WARNED_EXPERTS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def init(
@@ -50,6 +53,7 @@ def init(
     parameters: Targets | None = None,
     tokens: TokenIds | None = None,
     tie: bool = False,
+    experts: bool | None = None,
 ) -> Adapter:
     """A new trainable adapter for `model`, which it leaves as it is.
 
@@ -67,10 +71,12 @@ def init(
         lora_bias: Give each layer's update a trained bias.
         bias: Also train the biases of the adapted layers ("lora_only"), or of the model ("all").
         full: Modules to train whole.
-        exclude: Modules to leave out of `targets`.
+        exclude: Modules to leave out of `targets` and `experts`.
         parameters: Bare 2-D parameters and stacks of experts to adapt.
         tokens: Embedding rows to train: ids for the input embedding, or ids by module name.
         tie: Let a tied output head follow the embedding's factors or `full` copy.
+        experts: Also adapt every stack of fused experts. These get no dropout, DoRA or bias. Left
+            at None, the default `targets` warns once for a model whose experts it passes over.
 
     Returns:
         An `Adapter` in fp32 (float64 on a float64 base), with each entry on its layer's device.
@@ -86,13 +92,22 @@ def init(
     float_dtype("compute_dtype", compute_dtype)
     if bias not in ("none", "lora_only", "all"):
         raise OptionError(f"bias must be 'none', 'lora_only' or 'all', got {bias!r}")
+    if experts is not None and not isinstance(experts, bool):
+        raise OptionError(
+            f"experts must be True or False, got {experts!r}; parameters= takes names"
+        )
     modules = dict(walk(model))
     whole = matching(modules, full, "full")
     layers = layer_targets(modules, targets, exclude, whole)
     named = {
         join(p, n): t for p, m in modules.items() for n, t in m.named_parameters(recurse=False)
     }
-    keys = [*layers, *matching(named, parameters, "parameters")]
+    bare = matching(named, parameters, "parameters")
+    stacks = expert_stacks(modules, [*matching(modules, exclude, "exclude"), *whole])
+    packed = [key for key in stacks if is_quantized(named[key])]
+    if experts:
+        _require_experts(stacks, packed, not layers and bool(rate or dora or lora_bias))
+    keys = list(dict.fromkeys([*layers, *(stacks if experts else ()), *bare]))
     ranks, alphas = _per_key(keys, "rank", rank, 8), _per_key(keys, "alpha", alpha, None)
 
     entries: dict[str, Entry] = {}
@@ -110,7 +125,28 @@ def init(
         raise TargetError(f"nothing is left to adapt: no layer of this model is among {targets!r}")
     require_fit(model, entries)
     _warn_if_unfrozen(model)
+    if experts is None and not packed and isinstance(targets, str) and targets == ALL_LINEAR:
+        _warn_if_passed_over(model, stacks, entries)
     return Adapter(entries, origin=describe(model, entries, whole))
+
+
+def _require_experts(stacks: list[str], packed: list[str], has_unused_options: bool) -> None:
+    if not stacks:
+        raise TargetError(
+            "experts=True finds no parameter of shape (experts, out, in) outside exclude= and "
+            "full=. Experts that are linear layers are among the targets, and parameters= takes "
+            "any other by name"
+        )
+    if packed:
+        raise TargetError(
+            f"{packed[0]!r} is quantized, and experts=True needs plain floating-point experts: "
+            "load them dequantized, or leave them out with exclude="
+        )
+    if has_unused_options:
+        raise OptionError(
+            "experts get no dropout, dora or lora_bias, and no layer is among the targets: "
+            "leave those options out, or add layers"
+        )
 
 
 def _per_key(keys: list[str], what: str, value: T | Mapping[str, T], default: T) -> dict[str, T]:
@@ -270,11 +306,22 @@ def ties(modules: Modules, entries: Mapping[str, Entry], everything: bool) -> di
 
 def _warn_if_unfrozen(model: nn.Module) -> None:
     flags = [p.requires_grad for p in model.parameters()]
-    if flags and all(flags) and model not in _WARNED:
-        _WARNED.add(model)
+    if flags and all(flags) and model not in _WARNED_UNFROZEN:
+        _WARNED_UNFROZEN.add(model)
         warnings.warn(
             "every parameter of the base still requires gradients, so backward will compute them "
             "too. Call model.requires_grad_(False) unless you mean to train the base",
+            LoraWarning,
+            stacklevel=3,
+        )
+
+
+def _warn_if_passed_over(model: nn.Module, stacks: list[str], entries: dict[str, Entry]) -> None:
+    if stacks and entries.keys().isdisjoint(stacks) and model not in _WARNED_EXPERTS:
+        _WARNED_EXPERTS.add(model)
+        warnings.warn(
+            f'"all-linear" leaves out the fused experts, such as {stacks[0]!r}, though in PEFT it '
+            "takes them. Pass experts=True to adapt them too, or experts=False to go without",
             LoraWarning,
             stacklevel=3,
         )

@@ -1,0 +1,38 @@
+"""Finding a model's fused experts: parameters that stack one matrix for each expert."""
+
+from collections.abc import Sequence
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from .._layers.rules import rule_of
+from .tree import Modules, is_under, join
+
+
+def expert_stacks(modules: Modules, left_out: Sequence[str] = ()) -> list[str]:
+    """The paths of the stacks outside the modules at `left_out`. A shared module comes once."""
+    seen = {id(m) for path, m in modules.items() if any(is_under(path, r) for r in left_out)}
+    stacks = []
+    for path, module in modules.items():
+        if id(module) not in seen:
+            seen.add(id(module))
+            stacks += [join(path, name) for name in _stack_names(path, module)]
+    return stacks
+
+
+def _stack_names(path: str, module: nn.Module) -> list[str]:
+    """Convolutions and learned positions have three axes too, so something must say "expert"."""
+    shapes = {
+        name: parameter.shape
+        for name, parameter in module.named_parameters(recurse=False)
+        if not is_lazy(parameter) and parameter.ndim == 3 and min(parameter.shape[1:]) > 1
+    }
+    if not shapes or rule_of(module) is not None:
+        return []
+    label = f"{type(module).__name__} {path.rpartition('.')[2]}"
+    counts = [n for name, n in vars(module).items() if "expert" in name and type(n) is int]
+    return [
+        name
+        for name, shape in shapes.items()
+        if "expert" in f"{label} {name}".lower() or (shape[0] > 1 and shape[0] in counts)
+    ]
