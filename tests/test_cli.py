@@ -126,6 +126,17 @@ def test_a_base_saved_without_its_head_is_not_merged(run, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_dequantize_is_passed_to_merge(run, monkeypatch):
+    saved()
+    asked, merge = [], lx.merge
+    monkeypatch.setattr(
+        "lora_fx._api.merge", lambda *args, **kw: asked.append(kw) or merge(*args, **kw)
+    )
+    for flags in ([], ["--dequantize"]):
+        assert run("merge", "model", "adapter", "out", "--force", *flags)[0] == 0
+    assert asked == [{"dequantize": False}, {"dequantize": True}]
+
+
 def test_inspect_refuses_a_rank_that_the_tensors_do_not_have(run, tmp_path):
     write(tmp_path, {"0.lora_A.weight": torch.ones(8, 3), "0.lora_B.weight": torch.ones(5, 8)}, r=4)
     status, out, err = run("inspect", ".")

@@ -80,7 +80,7 @@ def save(
             f"expected an lx.Adapter or a model bound to one, got {type(adapter).__name__}; "
             "for a bank, save bank[i]"
         )
-    mesh = next((t.device_mesh for t in adapter.tensors if is_distributed(t)), None)  # type: ignore[attr-defined]
+    mesh = next((t.device_mesh for t in adapter.tensors if is_distributed(t)), None)
     with torch.no_grad():
         adapter = gather(adapter)
     origin = adapter.origin

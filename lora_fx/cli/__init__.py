@@ -43,6 +43,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     merge.add_argument("out", metavar="OUT", help="the folder to write")
     merge.add_argument("--force", action="store_true", help="replace the model that OUT holds")
+    merge.add_argument(
+        "--dequantize", action="store_true", help="write a quantized MODEL as a plain one"
+    )
     for command in (inspect, check, merge):
         command.add_argument("--revision", help="the adapter's revision on the hub")
         command.add_argument("--subfolder", help="the folder inside ADAPTER")

@@ -84,7 +84,7 @@ def merge(options: Namespace) -> tuple[Json, str]:
         title = f"neither {options.model} nor the adapter has these, so they would be random"
         raise FileError(listing(title, random, "Give the model that the adapter was trained on."))
     _progress(f"merging {len(adapter)} entries")
-    merged = lx.merge(model, adapter)
+    merged = lx.merge(model, adapter, dequantize=options.dequantize)
     _progress(f"writing {options.out}")
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
