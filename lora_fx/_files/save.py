@@ -72,17 +72,16 @@ def save(
     """
     if not isinstance(folder, (str, os.PathLike)):
         raise OptionError(f"expected the path of a folder, got {type(folder).__name__}")
-    shared = False
-    if isinstance(adapter, nn.Module):
-        adapter, shared = adapter_of(adapter), is_spread(adapter)
-    if not isinstance(adapter, Adapter):
+    shared = isinstance(adapter, nn.Module) and is_spread(adapter)
+    held = adapter_of(adapter) if isinstance(adapter, nn.Module) else adapter
+    if not isinstance(held, Adapter):
         raise OptionError(
-            f"expected an lx.Adapter or a model bound to one, got {type(adapter).__name__}; "
+            f"expected an lx.Adapter or a model bound to one, got {type(held).__name__}; "
             "for a bank, save bank[i]"
         )
-    mesh = next((t.device_mesh for t in adapter.tensors if is_distributed(t)), None)
+    mesh = next((t.device_mesh for t in held.tensors if is_distributed(t)), None)
     with torch.no_grad():
-        adapter = gather(adapter)
+        adapter = gather(held)
     origin = adapter.origin
     if model is not None:
         require_fit(model, adapter)
