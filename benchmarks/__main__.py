@@ -1,16 +1,32 @@
 import argparse
+import ast
 import logging
 from pathlib import Path
 
-NAMES = {
-    "serving": ["decode", "eager", "bank", "swaps", "generate", "growth"],
-    "training": ["train", "train_many", "per_example", "saved"],
-    "costs": ["first_call", "memory", "sharded_memory"],
-}
+PLACES = {"serving": -2, "training": -1, "costs": 1}  # in the report; other files go between
+
+
+def workloads():
+    """The module of each workload: any public function here that takes `setting` and yields rows.
+
+    The files are read and not imported, so that one workload starts without the others' packages.
+    """
+    found = {}
+    paths = sorted(Path(__file__).parent.glob("[!_]*.py"))
+    for path in sorted(paths, key=lambda path: PLACES.get(path.stem, 0)):
+        for node in ast.parse(path.read_text()).body:
+            if not isinstance(node, ast.FunctionDef) or node.name.startswith("_"):
+                continue
+            yields = any(isinstance(n, (ast.Yield, ast.YieldFrom)) for n in ast.walk(node))
+            if yields and [argument.arg for argument in node.args.args] == ["setting"]:
+                if node.name in found:
+                    raise ValueError(f"two workloads are named {node.name!r}")
+                found[node.name] = path.stem
+    return found
 
 
 def main(argv=None):
-    modules = {name: module for module, names in NAMES.items() for name in names}
+    modules = workloads()
     parser = argparse.ArgumentParser(
         "python -m benchmarks", description="lora_fx beside its peers."
     )
@@ -20,6 +36,7 @@ def main(argv=None):
     parser.add_argument(
         "--quick", action="store_true", help="a smoke test; its figures mean nothing"
     )
+    parser.add_argument("--seconds", type=float, help="time each race for this long at most")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     options = parser.parse_args(argv)
     if unknown := set(options.workloads) - set(modules):
@@ -37,7 +54,7 @@ def main(argv=None):
         parser.error("torch finds no CUDA device")
     logging.getLogger("transformers").setLevel(logging.ERROR)
     transformers.logging.disable_progress_bar()
-    setting, rows = Setting(options.model, options.device, options.quick), []
+    setting, rows = Setting(options.model, options.device, options.quick, options.seconds), []
     names = options.workloads or list(modules)
     for number, name in enumerate(names, 1):
         print(f"[{number}/{len(names)}] {name}", flush=True)

@@ -40,6 +40,7 @@ def race(setting, contestants, equal=(), seconds=10, limit=None):
     for first, *others in equal:
         for other in others:
             assert_near(results[other], results[first], limit, f"{other} and {first}")
+    seconds = seconds if setting.seconds is None else min(seconds, setting.seconds)
     names, end = list(contestants), time.perf_counter() + (0 if setting.quick else seconds)
     samples = {name: [] for name in names}
     while len(samples[names[0]]) < (2 if setting.quick else 5) or time.perf_counter() < end:

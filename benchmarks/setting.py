@@ -22,6 +22,7 @@ class Setting:
     name: str
     device: str
     quick: bool
+    seconds: float | None = None  # the most that one race may take
 
     @property
     def dtype(self):

@@ -1,6 +1,7 @@
 """Every example runs, at a tiny size."""
 
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -15,6 +16,7 @@ RUNS = [
     ("demo", ["--backend", "eager"], "switches: 2"),
     ("serve_rows", [], "scientist  'The weather"),
     ("sweep", [], "learning rate 1e-01: held-out loss"),
+    ("packed", [], "scientist  'The weather"),
     ("trainer", [], "Adapter(14 entries"),
     ("dpo", ["--backend", "eager"], "step 1/2, loss 0.693"),
     ("private", [], "epsilon = "),
@@ -36,11 +38,10 @@ def run(monkeypatch, capsys):
 
 
 def test_no_example_is_left_out():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == {
-        "common",
-        "fsdp2",
-        *(r[0] for r in RUNS),
-    }
+    """Each is in `RUNS`, or a test elsewhere names its file or passes its name to `run`."""
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    others = {path.stem for path in EXAMPLES.glob("*.py")} - {"common", *(r[0] for r in RUNS)}
+    assert [name for name in others if not re.search(rf'{name}\.py"|run\(\s*"{name}"', tests)] == []
 
 
 @pytest.mark.parametrize(("name", "argv", "expected"), RUNS)

@@ -1,0 +1,45 @@
+"""Many adapters packed into one row, with an id for each token."""
+
+import torch
+
+import lora_fx as lx
+
+from .race import race, row
+from .setting import serving_bank
+from .training import gradients
+
+LENGTHS = (24, 96, 40, 88, 56, 72, 32, 104)  # 512 in all
+
+
+def packed(setting):
+    model = setting.model()
+    lengths = torch.tensor([setting.size(length) for length in LENGTHS], device=setting.device)
+    adapters = setting.adapters(model, len(lengths))
+    slots = torch.arange(len(lengths), device=setting.device).repeat_interleave(lengths)[None]
+    positions = torch.cat([torch.arange(n, device=setting.device) for n in lengths.tolist()])[None]
+    ids = torch.randint(3, 1000, slots.shape, generator=torch.Generator().manual_seed(0))
+    x = model.get_input_embeddings()(ids.to(setting.device))
+    inputs = {"inputs_embeds": x, "position_ids": positions}
+    forward, bank = lx.functional(model), serving_bank(model, adapters, len(adapters))
+
+    def one_by_one():
+        texts = zip(adapters, x.split(lengths.tolist(), 1), strict=True)
+        return torch.cat([forward(adapter, inputs_embeds=text)[0] for adapter, text in texts], 1)
+
+    contestants = {
+        "eager base": lambda: model(**inputs)[0],
+        "ours": lambda: forward(bank.select(slots), **inputs)[0],
+        "a call for each adapter": one_by_one,
+    }
+    with torch.no_grad():
+        times = race(setting, contestants, [list(contestants)[1:]])
+    title = "8 adapters packed into 1 x 512, eager"
+    yield row(title, times, "ours", "eager base", ["a call for each adapter"], 1.35)
+
+    trained = [x.requires_grad_(), *(t for adapter in adapters for t in adapter.parameters())]
+    contestants = {
+        "eager base": lambda: gradients(model(**inputs), [x]),
+        "ours": lambda: gradients(forward(lx.stack(adapters).select(slots), **inputs), trained),
+    }
+    times = race(setting, contestants, seconds=20)
+    yield row("Train 8 adapters packed into 1 x 512, eager", times, "ours", "eager base")
