@@ -8,9 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import LoraWarning, UnsupportedError
-from .._value.entries import Entry, follow, is_trained, pack, tensors_of, unpack, with_fields
+from .._value.entries import (
+    Entry,
+    Factors,
+    follow,
+    is_trained,
+    pack,
+    tensors_of,
+    unpack,
+    with_fields,
+)
 
 R = TypeVar("R")
+
+_DROPOUT = "input_dropout"  # not "dropout", which names a bank's tensor of rates
 
 
 class Slots(nn.Module):
@@ -18,6 +29,9 @@ class Slots(nn.Module):
 
     Under a sharding wrapper they are only used inside this module's forward, so it can be a unit
     of its own. It has to be when the base's dtype or `requires_grad` differs from the adapter's.
+
+    If the layer's update has dropout, an `nn.Dropout` child holds the rate. Code that sets `p = 0`
+    on every such module of a model therefore turns this dropout off too.
 
     Args:
         parts: The layer's entries: under "" for the layer, else by the name of its tensor.
@@ -58,17 +72,42 @@ class Slots(nn.Module):
                     data.append(name)
         self.fields, self.data = tuple(fields), tuple(data)
         self.shapes = tuple(getattr(self, name).shape for name in fields)
+        self._add_dropout()
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._add_dropout()  # release 0.1 had no such child
+
+    def _add_dropout(self) -> None:
+        """The child is never called: the layer applies the dropout, between its two products."""
+        # The layout alone is read, as the tensors may be sharded or not yet unpickled.
+        own = unpack(self.layout, [torch.empty(0)] * len(self.fields)).get("")
+        if isinstance(own, Factors) and _DROPOUT not in self._modules:
+            # A bank's rates differ by adapter. They stay in force for as long as `p` is not 0.
+            rate = 1.0 if isinstance(own.dropout, Tensor) else own.dropout
+            if rate:
+                self.add_module(_DROPOUT, nn.Dropout(rate).train(self.training))
 
     def tensors(self) -> list[Tensor]:
+        """The tensors of all parts, on the device where the layer runs."""
         tensors = [getattr(self, name) for name in self.fields]
-        return tensors if self.destination is None else [t.to(self.destination) for t in tensors]
+        if self.destination is not None:
+            return [t.to(self.destination) for t in tensors]
+        # DataParallel and FSDP move a module's parameters and buffers without calling `.to()` on
+        # it, which leaves the scales behind.
+        device = tensors[self.fields[0] in self.data].device  # only token ids come before values
+        return [t if t.device == device else t.to(device, non_blocking=t.is_cpu) for t in tensors]
 
     def parts(self) -> dict[str, Entry]:
         return unpack(self.layout, self.tensors())
 
     def resolved(self) -> dict[str, Entry]:
-        """The parts as the layer uses them, with ties followed."""
-        parts = self.parts()
+        """The parts as the layer uses them, with ties followed and the dropout as it is set."""
+        parts, dropout = self.parts(), self._modules.get(_DROPOUT)
+        if dropout is not None and isinstance(own := parts[""], Factors):
+            rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0  # it may be an Identity
+            if not (rate and isinstance(own.dropout, Tensor)):
+                parts[""] = own._replace(dropout=float(rate))
         for name in self.tied:
             parts[name] = follow(parts[name])
         return parts
@@ -113,6 +152,11 @@ class Slots(nn.Module):
         """The scales and token ids, so that a state dict carries the whole adapter."""
         flat = [getattr(self, name).detach().flatten().cpu().double() for name in self.data]
         return torch.cat([torch.zeros(0, dtype=torch.float64), *flat])
+
+    @property
+    def _extra_state(self) -> Tensor:
+        """Loaders that take each key of a state dict for an attribute look for this one too."""
+        return self.get_extra_state()
 
     def set_extra_state(self, state: object) -> None:
         if not isinstance(state, Tensor):  # Distributed Checkpoint's stand-in for a missing key
