@@ -38,7 +38,7 @@ class Entrance(nn.Module):
     _lora_fx_binding: Binding
     _lora_fx_path: str
     _lora_fx_below: tuple[str, ...] = ()  # the paths, from here, of the adapted modules
-    _lora_fx_adapted = False
+    _lora_fx_adapted = _lora_fx_in_view = False
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "forward" and callable(value):  # it would hide the class's, which enters
@@ -90,6 +90,8 @@ def entering(method: Method, when: When | None = None) -> Method:
     def call(
         self: Entrance, /, *args: object, enabled: bool | Tensor = True, **kwargs: object
     ) -> object:
+        if self._lora_fx_in_view and enabled is True:  # as for every module but the first
+            return method(self, *args, **kwargs)
         if when is None or when(self, enabled, args, kwargs):
             return enter(self, method, enabled, args, kwargs)
         return method(

@@ -77,8 +77,7 @@ class Audit(TorchFunctionMode):
         if not torch.compiler.is_compiling():
             for value in (*args, *kwargs.values()):
                 if isinstance(value, nn.Parameter):
-                    name = getattr(getattr(func, "__self__", func), "__name__", "")
-                    self._check(self._weights.get(id(value)) if name in _PRODUCTS else None)
+                    self._check(self._weights.get(id(value)) if _is_product(func) else None)
         return func(*args, **kwargs)
 
     def _check(self, suspect: str | None) -> None:
@@ -94,6 +93,13 @@ class Audit(TorchFunctionMode):
             frame = frame.f_back
         if suspect is not None:
             refuse_bypass(suspect)
+
+
+def _is_product(func: object) -> bool:
+    name = getattr(func, "__name__", "")
+    if name == "__get__":  # a property, such as `.T`
+        name = getattr(getattr(func, "__self__", None), "__name__", "")
+    return name in _PRODUCTS
 
 
 def _weights(module: nn.Module) -> list[Tensor]:

@@ -27,6 +27,7 @@ from .lazy import Adapted
 from .plan import Plan
 
 ADAPTED = "_lora_fx_adapted"  # an attribute that is true on a module for the length of a call
+IN_VIEW = "_lora_fx_in_view"  # an attribute that is true on every module that a view has copied
 
 # A subclass of `Layer` for modules of this class, which knows how they use their tensors.
 LAYER_CLASS: Hook[[type], type[Layer]] = Hook()

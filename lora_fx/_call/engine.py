@@ -11,7 +11,7 @@ from .._torch.dynamo import begin_overlay, dynamo_is_watching, end_overlay, neve
 from .audit import Audit
 from .call import Call, warn_unreached
 from .steps import follow_steps
-from .survey import surveyed_view
+from .survey import Survey, surveyed_view
 from .traced import finish_trace, overlay_layers
 from .view import View
 
@@ -57,7 +57,7 @@ def _run_eager(call: Call, method: Callable[..., R], args: Args, kwargs: Kwargs)
         _finish(view, afterwards)
     # Compiled code cannot report the layers that it reaches.
     if view.is_audited or not (is_compiled or survey.has_compiled_parts):
-        _note_reach(call, view, survey.note_reach)
+        _note_reach(call, view, survey)
     return result
 
 
@@ -70,8 +70,8 @@ def _run_audited(call: Call, view: View, method: Callable[..., R], args: Args, k
 
 
 @never_a_graph(callees=True)
-def _note_reach(call: Call, view: View, note: Callable[[set[str], bool], None]) -> None:
-    note(view.reached, view.is_audited)
+def _note_reach(call: Call, view: View, survey: Survey) -> None:
+    survey.note_reach(view.reached)
     if call.route is not None and call.keys and not call.path and not view.reached:
         warn_unreached(call.plan)
 

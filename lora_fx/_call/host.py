@@ -107,7 +107,11 @@ class Host:
         """Keep the tensors that the overlay will hide and no table has. Return their names."""
         base = self.base
         names = [n for n in self.names if n not in base._parameters and n not in base._buffers]
-        self._computed = {name: getattr(base, name) for name in names}
+        if self._computed is None:
+            self._computed = {}
+        for name in names:
+            if not isinstance(tensor := getattr(base, name), LazyTensor):
+                self._computed[name] = tensor
         return names
 
     def use_as_base(self, forward: Callable[..., object]) -> None:
@@ -139,13 +143,10 @@ class Host:
             return base._parameters[name]
         if name in base._buffers:
             return base._buffers[name]
-        tensor: Tensor | None
         if self._computed is not None:
-            tensor = getattr(base, name, None)  # a hook may just have computed it anew
-            return self._computed[name] if isinstance(tensor, LazyTensor) else tensor
+            return self._computed[name] if name in self._computed else getattr(base, name, None)
         state = self.module.__dict__
-        tensor = state[name] if name in state else getattr(base, name, None)
-        return tensor
+        return cast(Tensor | None, state[name] if name in state else getattr(base, name, None))
 
     def lazy(self, name: str) -> Tensor:
         """The tensor as code outside the layer sees it: with the adapter folded in."""

@@ -21,27 +21,32 @@ _MOST_SURVEYS = (
 
 
 class Survey:
-    """Holds ids and no objects, so that it keeps no model alive."""
+    """Holds only ids and weak references, so that it keeps no model alive."""
 
     def __init__(self, call: Call, targets: list[Target]) -> None:
         references = References([call.model])
         modules = {target.path: target.module for target in targets}
         self.leading = references.leading_to(map(id, modules.values()), copyable=True)
+        found = [references.objects[key] for key in self.leading]
+        copied = {id(module): module for module in found if isinstance(module, nn.Module)}
+        self.modules = {key: weakref.ref(module) for key, module in copied.items()}
+        # For each of those, the attributes that lead to a layer, other than its children.
+        self.held = {
+            key: [k for k, v in vars(module).items() if id(v) in self.leading and k != "_modules"]
+            for key, module in copied.items()
+        }
         self.has_compiled_parts = any(map(uncompiled, references.objects.values()))
         originals = call.originals()
         paths = [call.facts(target).path for target in targets]
         modules |= {f"{path}, in the base": originals[path] for path in paths if path in originals}
         exposure = Exposure(references, modules)
         self.is_exposed = bool(exposure.ways)
-        self.has_autograd_functions = exposure.has_autograd_functions
+        self.handed_on = exposure.handed_on
         self.is_sharded = is_spread(call.model)
         for target in () if self.is_sharded or call.route is None else targets:
             if any(map(is_distributed, target.module._parameters.values())):
                 refuse_tensor_parallel(target.path)
         self.classes: Classes = {}  # made by views, and kept for the next
-        self._weak = [
-            weakref.ref(m) for m in references.objects.values() if isinstance(m, nn.Module)
-        ]
         self.fingerprint: list[int] = []
         self.roots: list[int] = []
         self.views: weakref.WeakSet[View] = weakref.WeakSet()  # of the calls that are running
@@ -56,11 +61,10 @@ class Survey:
             return self._is_due and (self.is_exposed or call.plan.suspected)
         return self._is_due or self.is_exposed
 
-    def note_reach(self, reached: set[str], was_audited: bool) -> None:
-        """A layer that used to run and has stopped may be idle, or bypassed. The audit can tell."""
-        if was_audited:
-            self._always_reached &= reached
-        self._is_due = not reached >= self._always_reached
+    def note_reach(self, reached: set[str]) -> None:
+        """A layer that used to run and has stopped may be idle, or bypassed. An audit can tell."""
+        self._is_due = not self._is_due and not reached >= self._always_reached
+        self._always_reached &= reached
 
 
 @never_a_graph(callees=True)
@@ -93,10 +97,9 @@ def _is_unchanged(survey: Survey, call: Call, view: View) -> bool:
     A new way, on the model or off it, is a new reference to a layer or to a module above it, and
     Python counts those anyway. So comparing the counts notices it, with no search.
     """
-    originals = call.originals()
-    roots = [call.model, *([originals.pop("")] if "" in originals else [])]
-    modules = [m for m, _ in view.filled if isinstance(m, nn.Module) and m is not call.model]
-    modules += originals.values()
+    roots, modules = [call.model], view.modules[1:]
+    for path, original in call.originals().items():
+        (modules if path else roots).append(original)
     fingerprint = [len(view.copies), *map(id, modules), *_counts(modules)]
     # Every call that is running holds the root, so its count says nothing while there are others.
     counts = survey.roots if survey.views and survey.roots else _counts(roots)

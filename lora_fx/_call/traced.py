@@ -26,8 +26,8 @@ INNER_FORWARD: Hook[[nn.Module], str] = Hook()
 def overlay_layers(call: Call) -> list[Adapted]:
     """Adapt the call's targets until the overlay ends."""
     layers, empty = [], None
-    needs_values = call.route is not None and torch.is_grad_enabled()
-    needs_values = needs_values and bool(ask_while_tracing(_has_autograd_functions, call.model))
+    wants_gradients = call.route is not None and torch.is_grad_enabled()
+    handed_on = (wants_gradients and ask_while_tracing(_handed_on, call.model)) or ""
     for target in call.targets():
         module, attributes = target.module, call.attributes(target)
         layer = call.layer(target, module)
@@ -35,9 +35,10 @@ def overlay_layers(call: Call) -> list[Adapted]:
         if layer is not None:
             empty = torch.empty(0) if empty is None else empty
             computed = layer.prepare_overlay()
+            needs_values = f" {target.path.rpartition('.')[2]} " in handed_on
             attributes.update({n: traced_lazy(layer, n, empty, needs_values) for n in layer.names})
             if (name := _forward_attribute(call, module, layer)) is not None:
-                attributes[name] = layer.forward
+                attributes[name] = partial(_after_hooks, layer) if computed else layer.forward
             layers.append(layer)
         overlay(module, attributes)
         if not all(isinstance(getattr(module, name), LazyTensor) for name in computed):
@@ -46,6 +47,13 @@ def overlay_layers(call: Call) -> list[Adapted]:
         refuse_second_adapter("a layer of this model")
     call.check_originals(before=True)
     return layers
+
+
+def _after_hooks(layer: Adapted, /, *args: object, **kwargs: object) -> object:
+    """A hook may just have computed a weight anew, and so put the lazy tensor out of place."""
+    for name in layer.prepare_overlay():
+        overlay(layer.base, {name: layer.lazy(name)})
+    return layer.forward(*args, **kwargs)
 
 
 def _forward_attribute(call: Call, module: nn.Module, layer: Adapted) -> str | None:
@@ -86,5 +94,5 @@ def _has_foreign_forward(_: Trace, module: nn.Module) -> str | None:
     return None if leads_to(forward, module) else "yes"
 
 
-def _has_autograd_functions(_: Trace, model: nn.Module) -> str | None:
-    return "yes" if Exposure(References([model]), {}).has_autograd_functions else None
+def _handed_on(_: Trace, model: nn.Module) -> str:
+    return " ".join(["", *Exposure(References([model]), {}).handed_on, ""])

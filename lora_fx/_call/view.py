@@ -5,23 +5,22 @@ checkpoint's recomputation meets the adapter that it first ran with, and other t
 """
 
 import functools
-import weakref
 from collections import deque
 from collections.abc import Callable, Collection
 from operator import is_
 from types import CellType, FunctionType, MethodType
-from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import MismatchError
 from .._hooks import Hook
-from .._model.copies import Copier, alias, attributes, redirect, refill, set_attribute
+from .._model.copies import Copier, alias, attributes, redirect, refill, set_attribute, shallow
 from .._model.references import References, caches_of, slot_names
 from .._model.tree import SLOTS, plain_class, wrapped_child
 from .._torch.dynamo import never_a_graph, uncompiled
-from .call import ADAPTED, Call, Target, refuse_second_adapter
+from .call import ADAPTED, IN_VIEW, Call, Target, refuse_second_adapter
 from .host import LAYER, adapted_class
 from .layer import require_gradient_path
 from .lazy import Adapted, LazyTensor
@@ -39,12 +38,8 @@ STAND_IN: Hook[[nn.Module, Callable[[], nn.Module]], nn.Module] = Hook()
 _PLAIN_VALUES = (Tensor, bool, int, float, str, type(None))
 
 
-class _Mirror(NamedTuple):
-    """The contents of an object, those of its copy, and the copy's as the call began."""
-
-    original: State
-    copy: State
-    before: State
+# The contents of an object, those of its copy, and the copy's as the call began.
+_Mirror = tuple[State, State, State]
 
 
 class View(Copier):
@@ -60,6 +55,9 @@ class View(Copier):
         self._call, self._targets = call, {id(target.module): target for target in targets}
         self._layers: dict[int, Adapted | None] = {}
         self._units: list[_Unit] = []
+        self._mirrors: dict[int, _Mirror] = {}  # by the id of the copy
+        self._replacing: set[int] = set()  # the copies whose layers have replaced tensors
+        self.modules: list[nn.Module] = []  # the originals that have been copied
         if len(self._targets) < len(targets):
             raise MismatchError("two of the adapter's keys are one shared layer; keep one of them")
         self.model = self(call.model)
@@ -67,11 +65,12 @@ class View(Copier):
     # Building.
 
     def make(self, value: object) -> object:
-        if isinstance(value, nn.Module):
-            inner = wrapped_child(value)
-            if inner is not None and (acting := self._stand_in(value, inner)) is not None:
-                return acting
-        elif type(value) is MethodType and id(value.__self__) in self._targets:
+        if id(value) in self._survey.held:
+            module = cast(nn.Module, value)
+            inner = wrapped_child(module) if len(module._modules) == 1 else None
+            acting = None if inner is None else self._stand_in(module, inner)
+            return self._copy_module(module) if acting is None else acting
+        if type(value) is MethodType and id(value.__self__) in self._targets:
             # A hook library keeps the layer's own forward and calls it once the weights are loaded.
             module = cast(nn.Module, value.__self__)
             if value.__func__ in (type(module).forward, plain_class(module).forward):
@@ -100,62 +99,66 @@ class View(Copier):
             self._layers[key] = self._call.layer(target, alias(module, plain_class(module)))
         return self._layers[key]
 
-    def fill(self, original: object, twin: object) -> None:
-        super().fill(original, twin)
-        if id(original) in self._targets:
-            self._adapt(self._targets[id(original)], cast(nn.Module, twin))
+    def _copy_module(self, module: nn.Module) -> nn.Module:
+        """What `Copier` would do, but every call does it for hundreds of modules."""
+        twin = self.copies[id(module)] = shallow(module)
+        state, follow, children = vars(twin), self.follow, module._modules
+        self.modules.append(module)
+        for name in self._survey.held[id(module)]:
+            if name in state:
+                state[name] = follow(state[name])
+        if children:
+            # The slots stay out: an offloading hook would seek them among the base's weights.
+            copied = {name: follow(child) for name, child in children.items() if name != SLOTS}
+            state["_modules"] = copied
+            self._mirrors[id(copied)] = cast(State, children), copied, copied.copy()
+        if isinstance(twin, nn.TransformerEncoder):  # its fused path looks at layer 0 alone
+            state["use_nested_tensor"] = False
+        state[IN_VIEW] = True
+        if id(module) in self._targets:
+            self._adapt(self._targets[id(module)], twin)
+        self._mirrors[id(twin)] = vars(module), state, state.copy()
+        return twin
 
     def _adapt(self, target: Target, twin: nn.Module) -> None:
         state, layer = vars(twin), self._layer(target.module)
         state.update(self._call.attributes(target))
-        if SLOTS in twin._modules:  # an offloading hook would seek them among the base's weights
-            self._without_slots(target.module, twin)
         if layer is None:
             return
-        layer.prepare_view(twin, self.reached, self._survey.has_autograd_functions)
+        needs_values = target.path.rpartition(".")[2] in self._survey.handed_on
+        layer.prepare_view(twin, self.reached, needs_values)
         if "forward" not in state:
             state["forward"] = layer.forward
         elif not self._leads_on(given := self._call.given_forward(target.module)):
             layer.use_as_base(given)
             state["forward"] = layer.forward
         state[LAYER] = layer
-        twin.__class__ = adapted_class(type(twin), layer.names, self._survey.classes)
+        cls = adapted_class(type(twin), layer.names, self._survey.classes)
+        object.__setattr__(twin, "__class__", cls)
+        if layer.replaces:
+            self._replacing.add(id(twin))
 
     def _leads_on(self, forward: object) -> bool:
         return id(forward) in self.leading or id(getattr(forward, "__self__", None)) in self.leading
 
-    def _without_slots(self, module: nn.Module, twin: nn.Module) -> None:
-        children = {k: self.follow(child) for k, child in module._modules.items() if k != SLOTS}
-        vars(twin)["_modules"] = children
-        self.filled.append((module._modules, children))
-
     def seal(self) -> None:
-        """Note what each copy holds now, and let go of the original modules."""
-        self._mirrors: dict[int, _Mirror] = {}
+        """Note what the other copies hold now, and let go of the original modules."""
         self._others: list[tuple[object, object, list[object]]] = []
         for original, twin in self.filled:
-            if isinstance(twin, nn.TransformerEncoder):  # its fused path looks at layer 0 alone
-                vars(twin)["use_nested_tensor"] = False
             if isinstance(twin, dict):
-                self._mirrors[id(twin)] = _Mirror(cast(State, original), twin, dict(twin))
-            elif isinstance(twin, nn.Module) or _has_only_a_dict(twin):
-                self._mirrors[id(twin)] = _Mirror(vars(original), vars(twin), vars(twin).copy())
+                self._mirrors[id(twin)] = cast(State, original), twin, dict(twin)
+            elif _has_only_a_dict(twin):
+                self._mirrors[id(twin)] = vars(original), vars(twin), vars(twin).copy()
             elif not isinstance(twin, (CellType, FunctionType, functools.partial)):
                 self._others.append((original, twin, _items(twin)))
         for unit in self._units:
             unit.find_mirrors(self._mirrors)
-        self._replacing = {
-            id(self.copies[key]) for key, layer in self._layers.items() if layer and layer.replaces
-        }
-        self._caches = caches_of(type(self.model))
         if self.is_audited:
             self.watched = [(self._call.facts(t).path, t.module) for t in self._targets.values()]
             paths, originals = {path for path, _ in self.watched}, self._call.originals()
             self.watched += [(path, originals[path]) for path in paths & originals.keys()]
-        # `weakref.ref` hands out one object for a module, and the survey has counted that one.
-        self._modules = {id(m): weakref.ref(m) for m, _ in self.filled if isinstance(m, nn.Module)}
-        self._originals = {id(v): v for v, _ in self.filled if id(v) not in self._modules}
-        self._targets, self.filled = {}, []
+        self._originals = {id(original): original for original, _ in self.filled}
+        self._targets, self.filled, self.modules = {}, [], []
 
     @never_a_graph(callees=True)
     def method(self, function: Callable[..., R]) -> Callable[..., R]:
@@ -193,19 +196,21 @@ class View(Copier):
         if self._restore is not None:
             self._restore()
         changed = [
-            (key, mirror)
-            for key, mirror in self._mirrors.items()
-            if not (_same(mirror.copy.values(), mirror.before.values()) and _same(*mirror[1:]))
+            (key, (original, copy, before))
+            for key, (original, copy, before) in self._mirrors.items()
+            if not _same(copy.values(), before.values())
+            # A module's last key is ours, so a change of its keys also moves its values.
+            or (IN_VIEW not in before and not _same(copy, before))
         ]
-        alive = (
-            [ref() for ref in self._modules.values()] if changed else []
-        )  # some may be swapped out
+        # The call may have swapped a module out. It has to live until its copies are traced back.
+        alive = [ref() for ref in self._survey.modules.values()] if changed else []
+        caches = caches_of(type(self._call.model))
         for key, (original, copy, before) in changed:
             for name, value in copy.items():
                 # Tensors derived from the adapter's, such as an LSTM's, stay with the call.
                 is_derived = key in self._replacing and isinstance(value, (Tensor, list, tuple))
                 is_new = name not in before or before[name] is not value
-                if is_new and not is_derived and name not in self._caches:
+                if is_new and not is_derived and name not in caches:
                     original[self._unadapted(name)] = self._unadapted(value)
             for name in before.keys() - copy.keys():
                 original.pop(self._unadapted(name), None)
@@ -215,7 +220,7 @@ class View(Copier):
                 for name, value in attributes(twin).items():
                     set_attribute(holder, name, self._unadapted(value))
         del alive
-        if self.is_audited:  # a first call may fill a table of the model's with its own layers
+        if self.is_audited:  # a first call may have filled a table with the model's own layers
             self._unadapted(self._call.model)
 
     def _unadapted(self, value: R) -> R:
@@ -231,10 +236,10 @@ class View(Copier):
 
     @functools.cached_property
     def _ways_back(self) -> dict[int, object]:
-        originals = self._originals | {key: ref() for key, ref in self._modules.items()}
+        originals = self._originals | {key: ref() for key, ref in self._survey.modules.items()}
         back = {id(twin): originals[key] for key, twin in self.copies.items() if key in originals}
         for key in self._layers:
-            if forward := self._mirrors[id(self.copies[key])].before.get("forward"):
+            if forward := self._mirrors[id(self.copies[key])][2].get("forward"):
                 back[id(forward)] = getattr(originals[key], "forward", None)
         return back
 

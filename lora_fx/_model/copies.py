@@ -80,7 +80,7 @@ class Copier:
 
     def fill(self, original: object, twin: object) -> None:
         follow = self.follow
-        if isinstance(twin, nn.Module):  # the usual case, so it skips the tests below
+        if isinstance(twin, nn.Module):
             state, leading = vars(twin), self.leading
             state.update({k: follow(v) for k, v in state.items() if id(v) in leading})
             return
@@ -89,6 +89,7 @@ class Copier:
         elif isinstance(original, CellType) and isinstance(twin, CellType):
             twin.cell_contents = follow(original.cell_contents)
         elif isinstance(original, FunctionType) and isinstance(twin, FunctionType):
+            follow(original.__closure__)  # a copy has its cells already, but `redirect` may not
             twin.__defaults__ = follow(original.__defaults__)
             twin.__kwdefaults__ = follow(original.__kwdefaults__)
         elif isinstance(original, partial) and isinstance(twin, partial):

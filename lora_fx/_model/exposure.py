@@ -7,6 +7,7 @@ model that cannot be copied, such as a generator or an `lru_cache`.
 import sys
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
+from typing import cast
 
 import torch
 from torch import nn
@@ -35,40 +36,55 @@ def _functions(value: object) -> Iterator[FunctionType]:
         value = getattr(value, "__wrapped__", None)
 
 
-def named_values(references: References) -> dict[int, tuple[str, object]]:
-    """The globals and class attributes that a call of the model may read: by id, with their names.
+class _Reading:
+    """The globals and class attributes that a call of the model may read.
 
-    The search starts at each module's `forward` and `__call__`, and at the functions that the model
-    holds. It goes on through the methods that those name, and the functions of the same package.
+    The search starts at each `forward` and `__call__`, and at the functions that the model holds.
+    It goes on through the methods that those name, and the functions of the same package.
     """
-    classes = {type(value) for value in references.objects.values()}
-    pending: list[tuple[FunctionType, type | None]] = [
-        (value, None) for value in references.objects.values() if type(value) is FunctionType
-    ]
-    for cls in classes:
-        members = [getattr(cls, name, None) for name in ("forward", "__call__")]
-        pending += [(fn, cls) for member in members for fn in _functions(member)]
-    found: dict[int, tuple[str, object]] = {}
-    seen = set()
-    while pending:
-        fn, owner = pending.pop()
-        if (fn.__code__, owner) in seen or fn.__globals__.get("__name__", "").split(".")[
-            0
-        ] in _TRUSTED:
-            continue
-        seen.add((fn.__code__, owner))
-        names = names_in(fn.__code__)
-        spaces: list[tuple[Mapping[str, object], type | None]] = [(fn.__globals__, None)]
-        spaces += [(vars(cls), owner) for cls in getattr(owner, "__mro__", ())]
-        for space, cls in spaces:  # grows, by the modules and classes that the code names
-            for name in names & space.keys():
-                value = space[name]
-                is_new = id(value) not in found
-                found[id(value)] = name, value
-                if issubclass(type(value), (ModuleType, type)) and is_new:
-                    spaces += [] if _is_trusted(value) else [(vars(value), None)]
-                pending += [(f, cls) for f in _functions(value) if _package(f) == _package(fn)]
-    return found
+
+    def __init__(self, references: References) -> None:
+        self.found: dict[int, str] = {}  # the name of each value, by id
+        self.beside_weights: set[str] = set()  # the names in code that also names a weight
+        self._references, self._names = references, {"forward", "__call__"}
+        self._read: set[CodeType] = set()
+        self._classes: set[type] = set()
+        self._pending: list[FunctionType] = []
+        known = 0
+        while known < len(references.objects) or self._pending:
+            values = list(references.objects.values())
+            for value in values[known:]:
+                if type(value) is FunctionType:
+                    self._pending.append(value)
+            classes = {c for cls in set(map(type, values[known:])) for c in cls.__mro__}
+            self._classes.update(cls for cls in classes if not _is_trusted(cls))
+            known = len(values)
+            while self._pending:
+                self._read_function(self._pending.pop())
+            for cls in self._classes:
+                self._take(vars(cls), self._names, None)
+
+    def _read_function(self, fn: FunctionType) -> None:
+        package = fn.__globals__.get("__name__", "").partition(".")[0]
+        if fn.__code__ not in self._read and package not in _TRUSTED:
+            self._read.add(fn.__code__)
+            self._names |= (names := names_in(fn.__code__))
+            self.beside_weights |= names if "weight" in names else set()
+            self._take(fn.__globals__, names, package)
+
+    def _take(self, space: Mapping[str, object], names: set[str], package: str | None) -> None:
+        for name in space.keys() & names:
+            value = space[name]
+            if id(value) in self.found:
+                continue
+            self.found[id(value)] = name
+            if functions := list(_functions(value)):
+                self._pending += [f for f in functions if package in (None, _package(f))]
+                if package not in (None, _package(value)):
+                    continue
+            self._references.add([value])
+            if issubclass(type(value), (ModuleType, type)) and not _is_trusted(value):
+                self._take(vars(value), names, package)
 
 
 def _is_trusted(value: object) -> bool:
@@ -81,19 +97,16 @@ class Exposure:
 
     def __init__(self, references: References, layers: Mapping[str, nn.Module]) -> None:
         stuck = [value for value in references.objects.values() if not can_copy(type(value))]
-        named = named_values(references)
-        references.add([value for _, value in named.values()])
-        starts = {
-            key: f"the global or class attribute {name!r}" for key, (name, _) in named.items()
-        }
+        reading = _Reading(references)
+        named = reading.found
+        starts = {key: f"the global or class attribute {name!r}" for key, name in named.items()}
         starts |= {id(value): f"a {type(value).__name__} on the model" for value in stuck}
         self.ways: list[str] = []
         if starts.keys() & references.leading_to(map(id, layers.values()), copyable=False):
             for path, layer in layers.items():
                 found = starts.keys() & references.leading_to([id(layer)], copyable=False)
                 self.ways += [f"{path!r} is reached through {starts[key]}" for key in found]
-        # Code that hands a weight to one of these needs a tensor that autograd knows.
-        self.has_autograd_functions = any(
-            issubclass(type(value), type) and issubclass(value, torch.autograd.Function)  # type: ignore[arg-type]
-            for value in references.objects.values()
-        )
+        classes = [value for value in references.objects.values() if issubclass(type(value), type)]
+        is_custom = any(issubclass(cast(type, cls), torch.autograd.Function) for cls in classes)
+        # The names of the layers whose weight the model may hand to a custom autograd function.
+        self.handed_on = frozenset(reading.beside_weights if is_custom else ())

@@ -29,7 +29,7 @@ from torch import Tensor, nn
 
 from .._hooks import Hook
 from .._torch.constant import class_constant
-from .._torch.modules import is_compiler_state
+from .._torch.modules import STANDARD, is_compiler_state
 
 # Is this a class whose objects manage a model's tensors, and must stay one of a kind? They are
 # shared with a copy as they are. The copy shares its modules' tables of tensors, so that works.
@@ -100,7 +100,8 @@ def held_by(value: object) -> Iterable[object]:
         return (weakref.ref.__call__(value),)
     if isinstance(value, nn.Module):
         caches = caches_of(cls)
-        return [held for name, held in vars(value).items() if name not in caches]
+        state = vars(value).items()  # most of it is tables of hooks, and most of those are empty
+        return [v for k, v in state if (k not in STANDARD or v) and k not in caches]
     return gc.get_referents(value)
 
 
@@ -127,8 +128,7 @@ class References:
             # Python does not track an object that cannot hold others, such as a vocabulary.
             for held in filter(gc.is_tracked, held_by(value)):
                 self._holders[id(held)].append(key)
-                if not (isinstance(held, dict) and type(held).__len__ is dict.__len__ and not held):
-                    pending.append(held)
+                pending.append(held)
 
     def leading_to(self, targets: Iterable[int], *, copyable: bool) -> set[int]:
         """The ids of the targets and of all that leads to one: if told, by copyable steps only."""

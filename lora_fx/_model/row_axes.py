@@ -47,7 +47,7 @@ def row_arrangements(modules: Mapping[str, nn.Module], row_axis: RowAxis) -> dic
             # A declaration for a whole model was not made with these few layers in mind.
             is_named = key is not None and known.get(_root(path, key)) == SHUFFLED_OR_SHARED
             how = told if told and is_named else SCATTERED
-        elif _EXPERTS.search(path) and not key:
+        elif _EXPERTS.search(path) and not key and path not in known:
             # An expert may get any number of tokens, so a multiple of the rows proves nothing.
             how = FIRST if told == FOLDED else told or SCATTERED
         elif told is not None:

@@ -126,7 +126,9 @@ def _set(context: ComptimeContext) -> None:
     trace.overlays[-1].append((target, name, value, stored.get(name)))
     stored[name] = value  # not `store_attr`, which refuses inside a checkpoint
     if hasattr(effects, "attr_mutation_kinds"):  # from torch 2.13
-        kind = torch._dynamo.side_effects.AttrMutationKind.GENERIC_SETATTR
+        kinds = torch._dynamo.side_effects.AttrMutationKind
+        # A module call looks for `forward` in the instance dict alone, and else runs the class's.
+        kind = kinds.INSTANCE_DICT if name == "forward" else kinds.GENERIC_SETATTR
         effects.attr_mutation_kinds.setdefault(target, {})[name] = kind
 
 
