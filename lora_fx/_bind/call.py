@@ -18,7 +18,7 @@ from .._layers.route import Route
 from .._layers.spans import LayerFacts
 from .._model.tree import SLOTS, Modules, locate, unwrap
 from .._torch.dynamo import Trace, ask_while_tracing, never_a_graph
-from .._torch.modules import has_forward_hooks
+from .._torch.modules import has_forward_hooks, is_replica
 from .._torch.tensors import assert_in_graph, is_transformed
 from .._value.entries import Entry
 from .binding import Binding
@@ -48,7 +48,7 @@ class BoundCall(Call):
                 selection.require_fresh()
             training = not torch.compiler.is_compiling() and torch.is_grad_enabled()
             if training and not binding.is_computed:
-                training = any(p.requires_grad for p in module.parameters())
+                training = is_replica(module) or any(p.requires_grad for p in module.parameters())
             training = training and not generating
             route = make_route(
                 selection, enabled, inputs, wants_gradients=training, generating=generating

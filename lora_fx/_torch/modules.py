@@ -27,6 +27,11 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def is_replica(module: nn.Module) -> bool:
+    """Whether `nn.DataParallel` made this module. Its tensors train, though it lists none."""
+    return "_is_replica" in vars(module)
+
+
 def is_compiler_state(cls: type) -> bool:
     """Whether this is a class of the records that a compiled function holds."""
     internal = cls.__module__.startswith(("torch._dynamo", "torch._inductor"))
