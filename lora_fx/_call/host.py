@@ -7,7 +7,8 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from .._layers.rules import ON_REGISTER, Rule, find_rule
+from .._layers.quantized import is_quantized_linear
+from .._layers.rules import ON_REGISTER, OPAQUE, Rule, find_rule
 from .._model.copies import shallow
 from .._model.tree import SLOTS, plain_class
 from .._torch.constant import class_constant
@@ -28,25 +29,35 @@ class Kind(NamedTuple):
     is_linear: bool  # whether that is the forward of `nn.Linear`
 
 
-# Dynamo can guard on an item of a list, but not on an object that a constant function returns.
 _KINDS: list[Kind] = []
 
 
+class _Kinds:
+    """Has each of `_KINDS` as an attribute, which Dynamo reads when it is asked for, and guards.
+
+    It cannot guard on an object that a constant function returns, and it reads a list only once in
+    a trace, so it would miss a kind that is first met later in that trace.
+    """
+
+
 @class_constant
-def _kind_number(cls: type) -> int:
+def _kind_name(cls: type) -> str:
     rule, is_stock = find_rule(cls)
     forward = getattr(getattr(cls, "_lora_fx_class", cls), "forward", None)
     kind = Kind(rule, is_stock, forward is nn.Linear.forward and type(rule) is Rule)
     if kind not in _KINDS:
         _KINDS.append(kind)
-    return _KINDS.index(kind)
+    name = f"kind_{_KINDS.index(kind)}"
+    setattr(_Kinds, name, _KINDS[_KINDS.index(kind)])
+    return name
 
 
-ON_REGISTER.append(vars(_kind_number)["cache_clear"])
+ON_REGISTER.append(vars(_kind_name)["cache_clear"])
 
 
 def kind_of(module: nn.Module) -> Kind:
-    return _KINDS[_kind_number(type(module))]
+    kind: Kind = getattr(_Kinds, _kind_name(type(module)))
+    return Kind(OPAQUE, True, False) if kind.rule is None and is_quantized_linear(module) else kind
 
 
 def adapted_class(cls: type[nn.Module], names: tuple[str, ...], own: Classes) -> type[nn.Module]:
@@ -90,7 +101,7 @@ class Host:
         self.base, self.kind = base, kind_of(base)
         self.foreign: Callable[..., object] | None = None
         self._twin: weakref.ref[nn.Module] | None = None
-        self._computed: dict[str, Tensor] | None = None
+        self._computed: dict[str, Tensor | None] | None = None
         self._reached: set[str] | None = None
         self._needs_values = False
 
@@ -110,7 +121,7 @@ class Host:
         if self._computed is None:
             self._computed = {}
         for name in names:
-            if not isinstance(tensor := getattr(base, name), LazyTensor):
+            if not isinstance(tensor := getattr(base, name, None), LazyTensor):
                 self._computed[name] = tensor
         return names
 

@@ -12,7 +12,7 @@ from .._layers.dense import changed_names, folded
 from .._layers.matmul import select
 from .._layers.quantized import is_quantized
 from .._layers.route import Route
-from .._layers.rules import Rule
+from .._layers.rules import OPAQUE, Rule
 from .._layers.spans import KEPT_TOKENS, LayerFacts, Spans, find_rows, find_tokens, refuse_tokens
 from .._torch.modules import RunningNorm
 from .._torch.per_call import treat_as_argument
@@ -49,7 +49,7 @@ class Tensors(Host):
     def has_one_matrix(self, name: str) -> bool:
         """Whether `dense` can give this tensor: one for all rows, not packed or grouped."""
         own = self.own(name)
-        plain = own is not None and not is_quantized(own)
+        plain = own is not None and self.kind.rule is not OPAQUE and not is_quantized(own)
         return plain and self.route.extent is None and getattr(self.base, "groups", 1) == 1
 
     def _enter(self) -> None:

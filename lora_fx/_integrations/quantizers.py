@@ -1,20 +1,50 @@
 """Weights packed by bitsandbytes or torchao. Neither package is imported unless it is in use."""
 
-from torch import Tensor
+import copy
+
+from torch import Tensor, nn
 
 from .._errors import require
-from .._layers.quantized import IS_PACKED, SAVES_UNPACKED, UNPACKED
-from .._layers.rules import LIBRARY_RULE, Rule
+from .._layers.quantized import IS_PACKED, IS_QUANTIZED_CLASS, SAVES_UNPACKED, UNPACKED
+from .._layers.rules import LIBRARY_RULE, OPAQUE, Rule
+from .._model.owned import IS_PARAMETER_STATE
+from .._model.plain import FORGET_QUANTIZATION, PLAIN_CLASS
+from .._model.tree import is_a
 from .._torch.tensors import is_torchao
 
 _LINEAR = Rule()
+_BITSANDBYTES: dict[str, type[nn.Module]] = {
+    "Linear4bit": nn.Linear,
+    "Linear8bitLt": nn.Linear,
+    "Embedding4bit": nn.Embedding,
+    "Embedding8bit": nn.Embedding,
+}
 
 
 @LIBRARY_RULE.register
 def _rule(cls: type) -> Rule | None:
     """These have a forward of their own, which computes what `nn.Linear`'s does."""
     is_theirs = cls.__module__.partition(".")[0] == "bitsandbytes"
-    return _LINEAR if is_theirs and cls.__name__ in ("Linear4bit", "Linear8bitLt") else None
+    return _LINEAR if is_theirs and _BITSANDBYTES.get(cls.__name__) is nn.Linear else None
+
+
+@IS_QUANTIZED_CLASS.register
+def _is_torch_quantized(cls: type) -> bool | None:
+    """torch's own quantized layers keep their weights outside their parameters and buffers."""
+    is_theirs = cls.__module__.startswith(("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quant"))
+    return (is_theirs and cls.__name__.startswith("Linear") and hasattr(cls, "weight")) or None
+
+
+@LIBRARY_RULE.register
+def _torch_rule(cls: type) -> Rule | None:
+    """Of torch's own, only this one takes and gives floats."""
+    return OPAQUE if cls.__module__ == "torch.ao.nn.quantized.dynamic.modules.linear" else None
+
+
+@IS_PARAMETER_STATE.register
+def _is_quant_state(name: str) -> bool | None:
+    """A layer that repacks its weight for the CPU edits this, and the base's would not match."""
+    return name == "quant_state" or None
 
 
 @IS_PACKED.register
@@ -28,12 +58,56 @@ def _saves_unpacked(weight: Tensor) -> bool | None:
 
 
 @UNPACKED.register
-def _unpacked(weight: Tensor) -> Tensor | None:
-    if is_torchao(weight):
-        return weight.dequantize()
-    state = getattr(weight, "quant_state", None)
+def _unpacked_torchao(_: nn.Module, weight: Tensor) -> Tensor | None:
+    return weight.dequantize() if is_torchao(weight) else None
+
+
+@UNPACKED.register
+def _unpacked_4_bits(_: nn.Module, weight: Tensor) -> Tensor | None:
+    state, data = getattr(weight, "quant_state", None), weight.data
     if state is None:
         return None
     bitsandbytes = require("bitsandbytes.functional", "quantized", "reading a 4-bit weight")
-    values: Tensor = bitsandbytes.dequantize_4bit(weight.data, state)
+    if getattr(state, "packing_format_for_cpu", False):
+        # A layer in eval mode on a CPU with AVX512-BF16 has reordered its bytes and its scales, and
+        # `dequantize_4bit` does not look. The inverse restores the scales only by rounding them.
+        state = copy.copy(state)
+        state.absmax, state.original_nested = state.absmax.T.flatten().float(), False
+        data, state = bitsandbytes._convert_weight_packed_for_cpu_inverse(data, state)
+    values: Tensor = bitsandbytes.dequantize_4bit(data, state)
     return values
+
+
+@UNPACKED.register
+def _unpacked_8_bits(module: nn.Module, weight: Tensor) -> Tensor | None:
+    if not hasattr(weight, "SCB") or weight.is_floating_point():
+        return None
+    # The layer's first call moves the scales of the rows from the weight to the layer's state.
+    scales = getattr(module.state, "SCB", None) if weight.SCB is None else weight.SCB
+    return None if scales is None else weight.data * (scales.unsqueeze(-1) / 127)
+
+
+@PLAIN_CLASS.register
+def _plain_class(layer: nn.Module) -> type[nn.Module] | None:
+    for name, plain in _BITSANDBYTES.items():
+        if is_a(layer, "bitsandbytes", name):
+            # Someone's subclass with a forward of its own may compute anything.
+            return plain if type(layer).forward.__module__.startswith("bitsandbytes.") else None
+    # torchao quantizes the tensors and leaves the class alone.
+    return type(layer) if any(map(is_torchao, layer.parameters(recurse=False))) else None
+
+
+@FORGET_QUANTIZATION.register
+def _forget(module: nn.Module) -> None:
+    """Drop what holds the packed weights or loads them, and torchao's text for `repr`."""
+    state, hooks = vars(module), module._load_state_dict_pre_hooks
+    for name in ("state", "quant_state", "extra_repr"):
+        if _is_a_quantizers(state.get(name)):
+            del state[name]
+    for key in [key for key, hook in hooks.items() if _is_a_quantizers(hook)]:
+        del hooks[key]
+
+
+def _is_a_quantizers(value: object) -> bool:
+    source = getattr(getattr(value, "__func__", value), "func", value)  # in a method, a partial
+    return str(getattr(source, "__module__", "")).startswith(("bitsandbytes.", "torchao."))

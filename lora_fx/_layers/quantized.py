@@ -10,12 +10,16 @@ from .._torch.tensors import is_transformed
 from .matmul import Context
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INDICES = (torch.bool, torch.int64)  # of masks and lookup tables, never of packed weights
 
-# Dynamo traces the answers to all three.
+# Dynamo traces the answers to these three.
 IS_PACKED: Hook[[Tensor], bool] = Hook()
-UNPACKED: Hook[[Tensor], Tensor] = Hook()
+# The values of a packed weight of this module.
+UNPACKED: Hook[[nn.Module, Tensor], Tensor] = Hook()
 # Whether `F.linear` on this weight would keep an unpacked copy of it for backward.
 SAVES_UNPACKED: Hook[[Tensor], bool] = Hook()
+# Whether layers of this class are quantized, though no tensor of theirs may show it.
+IS_QUANTIZED_CLASS: Hook[[type], bool] = Hook()
 
 
 def is_quantized(weight: Tensor) -> bool:
@@ -24,9 +28,31 @@ def is_quantized(weight: Tensor) -> bool:
     return isinstance(weight, nn.Parameter) and weight.dtype not in _FLOATS
 
 
+def is_quantized_layer(module: nn.Module) -> bool:
+    """Whether the module itself, not a child of it, computes with quantized weights."""
+    return bool(IS_QUANTIZED_CLASS.first(type(module))) or _has_packed_tensor(module)
+
+
+def is_quantized_linear(module: nn.Module) -> bool:
+    """Whether the module has packed weights and the sizes of a linear layer, whatever its class."""
+    sizes = getattr(module, "in_features", None), getattr(module, "out_features", None)
+    return isinstance(sizes[0], int) and isinstance(sizes[1], int) and _has_packed_tensor(module)
+
+
+def _has_packed_tensor(module: nn.Module) -> bool:
+    own = (*module._parameters.values(), *module._buffers.values())
+    return any(tensor is not None and _looks_packed(tensor) for tensor in own)
+
+
+def _looks_packed(tensor: Tensor) -> bool:
+    """A matrix or a stack of them, of narrow numbers. Attention masks in bytes have four axes."""
+    is_narrow = tensor.dtype not in _FLOATS + _INDICES and not tensor.is_complex()
+    return bool(IS_PACKED.first(tensor)) or (is_narrow and tensor.ndim in (2, 3))
+
+
 def dequantized(module: nn.Module, weight: Tensor) -> Tensor:
     """The weight's values in floating point."""
-    values = UNPACKED.first(weight)
+    values = UNPACKED.first(module, weight)
     if values is None and weight.dtype not in _FLOATS:
         raise UnsupportedError(
             f"cannot read the {weight.dtype} weight of a {type(module).__name__} as a matrix; "

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from .._errors import OptionError, UnsupportedError
 from .._hooks import Hook
 from .matmul import cast, per_span, project
-from .quantized import dequantized
+from .quantized import dequantized, is_quantized_linear
 
 # The class of layer that a rule is for. Subclasses narrow it, which no other type would allow.
 Module = Any
@@ -184,6 +184,17 @@ class Attention(Rule):
         return None
 
 
+class Opaque(Rule):
+    """A quantized linear layer that only its own forward can read. An update sits beside it."""
+
+    def to_matrix(self, module: Module, weight: Tensor) -> Tensor:
+        raise UnsupportedError(
+            f"cannot read the quantized weight of a {type(module).__name__} as a matrix: use plain "
+            "factors without DoRA, or lx.register a rule whose to_matrix dequantizes it"
+        )
+
+
+OPAQUE = Opaque()
 _RULES: dict[type, Rule] = {
     nn.Linear: Rule(),
     nn.Embedding: Embedding(),
@@ -234,4 +245,5 @@ def find_rule(cls: type) -> tuple[Rule | None, bool]:
 
 
 def rule_of(module: nn.Module) -> Rule | None:
-    return find_rule(type(module))[0]
+    rule = find_rule(type(module))[0]
+    return OPAQUE if rule is None and is_quantized_linear(module) else rule

@@ -13,7 +13,7 @@ from .._hooks import Hook
 from .._layers.dense import changed_names, folded
 from .._layers.lowrank import merged_parameter
 from .._layers.quantized import is_quantized
-from .._layers.rules import rule_of
+from .._layers.rules import OPAQUE, rule_of
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Factors, Replacement, Tied, map_tensors, untied
 from .bypass import bypass_of
@@ -79,6 +79,9 @@ def merge(
     if dequantize:
         dequantize_layers(merged)
         modules = dict(walk(merged))
+    if opaque := [repr(path) for path, _ in parts.values() if rule_of(modules[path]) is OPAQUE]:
+        title = "these layers are quantized in a way that cannot hold the update"
+        raise UnsupportedError(listing(title, opaque, "Run the adapter unmerged."))
     changed = [
         tensor
         for path, own in parts.values()

@@ -16,6 +16,8 @@ M = TypeVar("M", bound=nn.Module)
 
 # Is this attribute a record of settings that its library edits in place? A copy gets its own.
 IS_SETTINGS: Hook[[str, object], bool] = Hook()
+# The same for an attribute of a Parameter. Its copy is shallow, so it shares the tensors in it.
+IS_PARAMETER_STATE: Hook[[str], bool] = Hook()
 
 
 def owned_copy(model: M, requires_grad: Callable[[nn.Parameter], bool]) -> M:
@@ -46,5 +48,5 @@ def _parameter(parameter: nn.Parameter, requires_grad: bool) -> nn.Parameter:
         return nn.Parameter(parameter.detach(), requires_grad)
     twin = same_class_parameter(parameter, requires_grad)
     for name, value in vars(parameter).items():
-        vars(twin)[name] = copy.copy(value) if IS_SETTINGS.first(name, value) else value
+        vars(twin)[name] = copy.copy(value) if IS_PARAMETER_STATE.first(name) else value
     return twin

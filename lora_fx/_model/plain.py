@@ -1,41 +1,62 @@
 """Making a copy of a model stand alone: with storage of its own, and with no quantized layers."""
 
 from collections.abc import Callable
+from types import MethodType
 
-import torch
 from torch import Tensor, nn
 
 from .._errors import UnsupportedError, listing
 from .._hooks import Hook
-from .._layers.quantized import is_quantized
+from .._layers.quantized import dequantized, is_quantized, is_quantized_layer
 from .copies import redirect
 from .tree import walk
 
-# A plain layer that computes what this quantized one does. The second argument is the model's
-# floating-point dtype.
-DEQUANTIZED_LAYER: Hook[[nn.Module, torch.dtype], nn.Module] = Hook()
+# The class that computes what this quantized layer does, once its weights are unpacked.
+PLAIN_CLASS: Hook[[nn.Module], type[nn.Module]] = Hook()
 # Told of each module of a model that has been dequantized, to remove what says that it is not.
 FORGET_QUANTIZATION: Hook[[nn.Module], None] = Hook()
 
 
 def dequantize_layers(model: nn.Module) -> None:
-    """Replace the quantized layers of an owned copy, wherever it refers to them."""
-    floats = [p for p in model.parameters() if p.is_floating_point() and not is_quantized(p)]
-    dtype = floats[0].dtype if floats else torch.float32
-    plain, unknown = {}, []
-    for path, module in walk(model):
-        if id(module) not in plain and any(map(is_quantized, module.parameters(recurse=False))):
-            layer = DEQUANTIZED_LAYER.first(module, dtype) if path else None
-            if layer is None:
-                unknown.append(f"{path!r}, a {type(module).__name__}")
-            else:
-                plain[id(module)] = layer.train(module.training)
+    """Make the quantized layers of an owned copy plain. In place, so their hooks and ties stay."""
+    layers = {id(m): (path, m) for path, m in walk(model) if is_quantized_layer(m)}.values()
+    unknown = [f"{path!r}: {why}" for path, layer in layers if (why := _refusal(layer))]
     if unknown:
-        way_out = "Dequantize the model with its own library first."
+        way_out = "Run the adapter unmerged, or dequantize the model with its own library first."
         raise UnsupportedError(listing("cannot dequantize", unknown, way_out))
-    redirect(model, plain, in_place=True)
+    floats = [p for p in model.parameters() if p.is_floating_point() and not is_quantized(p)]
+    dtype = floats[0].dtype if floats else None
+    packed = [(m, p) for _, m in layers for p in m.parameters(recurse=False) if is_quantized(p)]
+    unpacked: dict[int, object] = {}
+    for layer, weight in packed:
+        if id(weight) not in unpacked:
+            values = dequantized(layer, weight).detach().to(dtype=dtype).contiguous()
+            unpacked[id(weight)] = nn.Parameter(values, requires_grad=False)
+    for _, layer in layers:
+        _change_class(layer, PLAIN_CLASS.first(layer) or type(layer))
+    redirect(model, unpacked, in_place=True)
+    for _, layer in layers:  # a quantized layer may cast its bias to the dtype that it computes in
+        for parameter in layer.parameters(recurse=False):
+            parameter.data = parameter.data.to(dtype=dtype)
     for module in model.modules():
         FORGET_QUANTIZATION.each(module)
+
+
+def _refusal(layer: nn.Module) -> str | None:
+    if PLAIN_CLASS.first(layer) is None:
+        return f"no plain layer is known to compute what a {type(layer).__name__} does"
+    if any(parameter.is_meta for parameter in layer.parameters(recurse=False)):
+        return "its weight is offloaded, or not loaded yet"
+    return None
+
+
+def _change_class(layer: nn.Module, cls: type[nn.Module]) -> None:
+    """A device hook keeps the layer's forward as a bound method, which has to change too."""
+    state, forward = vars(layer), type(layer).forward
+    for name, value in state.items():
+        if isinstance(value, MethodType) and value.__func__ is forward:
+            state[name] = MethodType(cls.forward, layer)
+    layer.__class__ = cls
 
 
 def own_storage(copy: nn.Module, original: nn.Module) -> None:

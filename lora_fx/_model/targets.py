@@ -1,12 +1,14 @@
 """Which modules a `targets` argument names."""
 
 import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch import nn
 
-from .._errors import OptionError, TargetError, listing, suggest
+from .._errors import LoraWarning, OptionError, TargetError, listing, suggest
 from .._hooks import Hook
+from .._layers.quantized import is_quantized_layer
 from .._layers.rules import rule_of
 from .tree import Modules, ends_with, is_under, join, unwrap
 
@@ -60,8 +62,9 @@ def layer_targets(
     modules: Modules, targets: Targets | None, exclude: Targets | None, full: Sequence[str]
 ) -> list[str]:
     """The layers to adapt. A shared layer comes once, under the first path that matched."""
+    passed_over: list[str] = []
     if isinstance(targets, str) and targets == ALL_LINEAR:
-        paths = _all_linear(modules)
+        paths, passed_over = _all_linear(modules)
     else:
         paths = matching(modules, targets, "targets")
     for path in list(paths):
@@ -69,6 +72,7 @@ def layer_targets(
             paths.append(join(path, "out_proj"))
     roots = [*matching(modules, exclude, "exclude"), *full]
     dropped = {id(m) for path, m in modules.items() if any(is_under(path, r) for r in roots)}
+    _warn_of(modules, [path for path in passed_over if id(modules[path]) not in dropped])
     first: dict[int, str] = {}
     for path in paths:
         if id(modules[path]) not in dropped:
@@ -89,15 +93,26 @@ def _refusal(module: nn.Module) -> str | None:
     return rule.refusal(module)
 
 
-def _all_linear(modules: Modules) -> list[str]:
+def _all_linear(modules: Modules) -> tuple[list[str], list[str]]:
+    """The linear layers below the heads, and the quantized layers there that have no rule."""
     found = [head for module in modules.values() for head in HEADS.first(module) or ()]
     ends = {id(unwrap(head)) for head in found if isinstance(head, nn.Module)}
     heads = [path for path, module in modules.items() if id(module) in ends]
-    return [
-        path
-        for path, module in modules.items()
-        if (rule := rule_of(module)) is not None
-        and rule.in_all_linear
-        and rule.refusal(module) is None
-        and not any(is_under(path, head) for head in heads)
-    ]
+    taken, passed_over = [], []
+    for path, module in modules.items():
+        if any(is_under(path, head) for head in heads):
+            continue
+        if (rule := rule_of(module)) is None:
+            if is_quantized_layer(module) and not hasattr(module, "num_embeddings"):
+                passed_over.append(path)
+        elif rule.in_all_linear and rule.refusal(module) is None:
+            taken.append(path)
+    return taken, passed_over
+
+
+def _warn_of(modules: Modules, passed_over: list[str]) -> None:
+    if passed_over:
+        title = f"{ALL_LINEAR!r} leaves out quantized layers that it cannot put an update beside"
+        layers = [f"{path!r}, a {type(modules[path]).__name__}" for path in passed_over]
+        way_out = "lx.register a rule that gives their shape, or name them in exclude=."
+        warnings.warn(listing(title, layers, way_out), LoraWarning, stacklevel=4)

@@ -1,9 +1,12 @@
 """A module's own tensors: their values, where new ones for it belong, and which are tied."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor, nn
 
 from .._distributed.gather import whole
+from .._errors import UnsupportedError
 from .._hooks import Hook
 from .._layers.quantized import is_quantized
 from .._value.entries import Replacement
@@ -24,7 +27,7 @@ def settle(model: nn.Module) -> None:
 
 def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
     """The device and dtype of new factors for a module. They get real values on a meta base."""
-    weight = next(module.parameters(), None)
+    weight = next(chain(module.parameters(), module.buffers()), None)  # a packed one is a buffer
     device = torch.device("cpu") if weight is None or weight.is_meta else weight.device
     wide = weight is not None and weight.dtype == torch.float64
     return EXECUTION_DEVICE.first(module) or device, torch.float64 if wide else torch.float32
@@ -32,7 +35,12 @@ def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
 
 def values_of(module: nn.Module, name: str) -> Tensor | None:
     """All of a tensor's values, though it be sharded or offloaded. None if it has none yet."""
-    tensor: Tensor = getattr(module, name)
+    tensor = getattr(module, name, None)
+    if not isinstance(tensor, Tensor):
+        raise UnsupportedError(
+            f"a {type(module).__name__} has no tensor {name!r} to start from: give it plain "
+            "factors, without DoRA"
+        )
     if not tensor.is_meta:
         return tensor if is_quantized(tensor) else whole(tensor.detach())
     offloaded = OFFLOADED.first(module, name)
