@@ -31,19 +31,22 @@ IN_VIEW = "_lora_fx_in_view"  # an attribute that is true on every module that a
 
 # A subclass of `Layer` for modules of this class, which knows how they use their tensors.
 LAYER_CLASS: Hook[[type], type[Layer]] = Hook()
-_LAYER_CLASSES: list[type[Layer]] = [Layer]  # Dynamo can guard on an item of a list
+
+
+class _LayerClasses:
+    """Has each class that has been used as an attribute, for the reason that `host._Kinds` has."""
 
 
 @class_constant
-def _layer_class_number(cls: type) -> int:
+def _layer_class_name(cls: type) -> str:
     found = LAYER_CLASS.first(getattr(cls, "_lora_fx_class", cls)) or Layer
-    if found not in _LAYER_CLASSES:
-        _LAYER_CLASSES.append(found)
-    return _LAYER_CLASSES.index(found)
+    setattr(_LayerClasses, found.__name__, found)
+    return found.__name__
 
 
 def make_layer(base: nn.Module, parts: dict[str, Entry], route: Route, facts: LayerFacts) -> Layer:
-    return _LAYER_CLASSES[_layer_class_number(type(base))](base, parts, route, facts)
+    cls: type[Layer] = getattr(_LayerClasses, _layer_class_name(type(base)))
+    return cls(base, parts, route, facts)
 
 
 class Target:

@@ -16,6 +16,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _frames = torch._C._dynamo.eval_frame
+_SEES_NEW_FORWARD = hasattr(torch._dynamo.side_effects, "AttrMutationKind")
 
 
 def never_a_graph(*, callees: bool) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -97,6 +98,11 @@ def begin_overlay() -> None:
 
 def overlay(target: object, values: Mapping[str, object]) -> None:
     """Give `target` these attributes in Dynamo's picture of it, until the group ends."""
+    if "forward" in values and not _SEES_NEW_FORWARD:
+        # torch 2.11 goes straight to the class's forward unless the module seems to have hooks.
+        # This table only holds flags by hook id, so an entry for no hook changes nothing else.
+        flags = getattr(target, "_forward_hooks_with_kwargs") or {-1: True}  # noqa: B009
+        values = {**values, "_forward_hooks_with_kwargs": flags}
     for name, value in values.items():  # noqa: B007  # `_set` reads these
         comptime(_set)
 
