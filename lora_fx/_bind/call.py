@@ -51,7 +51,7 @@ class BoundCall(Call):
                 training = is_replica(module) or any(p.requires_grad for p in module.parameters())
             training = training and not generating
             route = make_route(
-                selection, enabled, inputs, wants_gradients=training, generating=generating
+                module, selection, enabled, inputs, wants_gradients=training, generating=generating
             )
         self.model, self.plan, self.route, self.entries = module, binding.plan, route, {}
         self.binding, self.path, self.keys, self.is_sharded = binding, path, below, False

@@ -119,6 +119,8 @@ class Slots(nn.Module):
         """Follow `.to()`, but keep the values through `.to_empty()`, which is for the base."""
         if self.in_bank:
             return self._stay_in_bank(fn)
+        if fn(torch.empty(0, device="cpu")).itemsize == 1:  # 8-bit storage is for the base alone
+            return self
         before = {name: getattr(self, name).data for name in self.fields if name not in self.data}
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         with torch.no_grad():

@@ -21,7 +21,7 @@ from .._model.fit import TITLE, misfit, require_fit
 from .._model.tree import SLOTS, Modules, locate, unwrap
 from .._torch.constant import class_constant, constant
 from .._torch.dynamo import never_a_graph
-from .._value.entries import Entry
+from .._value.entries import Entry, Factors
 from .layer import Layer
 from .lazy import Adapted
 from .plan import Plan
@@ -45,6 +45,13 @@ def _layer_class_name(cls: type) -> str:
 
 
 def make_layer(base: nn.Module, parts: dict[str, Entry], route: Route, facts: LayerFacts) -> Layer:
+    if route.choice is not None and route.choice.strength is not None:
+        for entry in parts.values():
+            if not isinstance(entry, Factors) or entry.magnitude is not None:
+                raise UnsupportedError(
+                    f"{facts.path!r} has DoRA or replaces base values, so there is no exact way "
+                    "to scale it: call it without a strength"
+                )
     cls: type[Layer] = getattr(_LayerClasses, _layer_class_name(type(base)))
     return cls(base, parts, route, facts)
 

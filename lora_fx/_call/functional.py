@@ -114,7 +114,7 @@ class _Holder(nn.Module):
             require_independent_rows(owner.model, owner.plan)
         inputs = args, kwargs
         route = make_route(
-            selection, enabled, inputs, wants_gradients=training, generating=generating
+            owner.model, selection, enabled, inputs, wants_gradients=training, generating=generating
         )
         return Call(owner.model, owner.plan, route, untied(unpack(adapter.layout, tensors)))
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._errors import OptionError, RowError
 from .._hooks import Hook
@@ -18,6 +18,11 @@ from .._value.selection import Selection
 MAIN_INPUT: Hook[[Mapping[str, object]], Tensor] = Hook()
 # The tokens for which the output head is to run, as `Route.kept` gives them.
 KEPT: Hook[[Mapping[str, object]], int | Tensor] = Hook()
+# For keyword arguments by which a model's library steers adapters. The answer takes them out, and
+# gives the selection to run and, if the adapter is a single one, its strength. Dynamo traces it.
+STEERING: Hook[
+    [nn.Module, Selection | None, dict[str, object]], tuple[Selection | None, Tensor | None]
+] = Hook()
 
 
 def is_off(enabled: object) -> bool:
@@ -43,6 +48,7 @@ def require_in_range(ids: Tensor, slots: int) -> None:
 
 
 def make_route(
+    model: nn.Module,
     selection: Selection | None,
     enabled: bool | Tensor,
     inputs: tuple[tuple[object, ...], dict[str, object]],
@@ -52,7 +58,10 @@ def make_route(
 ) -> Route:
     """`selection` is None for a single adapter, and `inputs` are the call's args and kwargs."""
     on = enabled if isinstance(enabled, Tensor) else None
+    selection, strength = STEERING.first(model, selection, inputs[1]) or (selection, None)
     route = Route() if selection is None and on is None else _chosen(selection, on)
+    if strength is not None:
+        route.choice = Choice(None, None if route.choice is None else route.choice.on, strength)
     route.wants_gradients, route.generating = wants_gradients, generating
     x = None if route.choice is None else main_input(*inputs)
     if x is not None and route.extent is not None:

@@ -36,7 +36,7 @@ _WARNED_EXPERTS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def init(
-    model: nn.Module,
+    model: object,
     targets: Targets | None = ALL_LINEAR,
     *,
     rank: int | Mapping[str, int] = 8,
@@ -58,7 +58,7 @@ def init(
     """A new trainable adapter for `model`, which it leaves as it is.
 
     Args:
-        model: Any module. Freeze it first, unless you mean to train it too.
+        model: Any module, or a pipeline. Freeze a module first, unless you mean to train it too.
         targets: The layers to adapt: dotted suffixes, an `re.Pattern` for whole paths, a
             `(path, module)` predicate, or None. The default is each linear layer but the heads.
         rank: One value, or a mapping from suffixes. The first match wins, and "*" takes the rest.
@@ -87,7 +87,7 @@ def init(
         >>> list(adapter), adapter["0"].a.shape
         (['0', '2'], torch.Size([2, 6]))
     """
-    model = as_module(model)
+    given, model = model, as_module(model)
     rate = dropout_rate(dropout)
     float_dtype("compute_dtype", compute_dtype)
     if bias not in ("none", "lora_only", "all"):
@@ -124,7 +124,8 @@ def init(
     if not entries:
         raise TargetError(f"nothing is left to adapt: no layer of this model is among {targets!r}")
     require_fit(model, entries)
-    _warn_if_unfrozen(model)
+    if isinstance(given, nn.Module):  # anything else runs through lx.bind, which freezes it
+        _warn_if_unfrozen(given)
     if experts is None and not packed and isinstance(targets, str) and targets == ALL_LINEAR:
         _warn_if_passed_over(model, stacks, entries)
     return Adapter(entries, origin=describe(model, entries, whole))

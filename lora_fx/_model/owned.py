@@ -18,6 +18,8 @@ M = TypeVar("M", bound=nn.Module)
 IS_SETTINGS: Hook[[str, object], bool] = Hook()
 # The same for an attribute of a Parameter. Its copy is shallow, so it shares the tensors in it.
 IS_PARAMETER_STATE: Hook[[str], bool] = Hook()
+# Told of a new copy, to give it its own of whatever else its library changes in place.
+COPIED: Hook[[nn.Module], None] = Hook()
 
 
 def owned_copy(model: M, requires_grad: Callable[[nn.Parameter], bool]) -> M:
@@ -40,6 +42,7 @@ def owned_copy(model: M, requires_grad: Callable[[nn.Parameter], bool]) -> M:
             state["_buffers"].update({k: b.clone() for k, b in module.named_buffers(recurse=False)})
     for twin in twins.values():  # a quantized parameter may point back at its layer
         vars(twin).update({name: copier.follow(value) for name, value in vars(twin).items()})
+    COPIED.each(root)
     return root
 
 

@@ -17,14 +17,17 @@ Modules = dict[str, nn.Module]  # by path
 IS_SHARDED: Hook[[nn.Module], bool] = Hook()
 # For an object that holds several models and is no module: a module with those as its children.
 AS_MODULE: Hook[[object], nn.Module] = Hook()
+# For a model whose tensors hold garbage between calls: a copy that has their real values.
+READABLE: Hook[[nn.Module], nn.Module] = Hook()
 
 
 def as_module(model: object) -> nn.Module:
-    """The model itself, or for one that is no module, a module with its parts as children."""
+    """The model as a module whose tensors can be read. Of several models, it is their parent."""
     module = model if isinstance(model, nn.Module) else AS_MODULE.first(model)
     if module is None:
         raise OptionError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
-    return module
+    readable = READABLE.first(module)
+    return module if readable is None else readable
 
 
 def wrapped_child(module: nn.Module) -> str | None:
