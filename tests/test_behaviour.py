@@ -1,6 +1,8 @@
 """A model behaves with an adapter as it would without lora_fx, and a bound one is a value."""
 
+import abc
 import types
+import typing
 
 import pytest
 import torch
@@ -97,6 +99,14 @@ def test_a_layer_that_a_forward_keeps_for_later_does_not_keep_the_adapter(keep):
     model = Wrapper(lambda m, x: m.table.setdefault("fc", keep(m.fc))(x), fc=unit())
     model.table, forward = {}, lx.functional(model)
     assert [forward(a, one()).item() for a in (P("fc"), None, Q("fc"))] == [3, 1, 7]
+
+
+@pytest.mark.parametrize("first", [abc.ABC, typing.Generic[typing.AnyStr]])
+def test_a_class_whose_first_base_is_no_module(first):
+    class Mixed(first, nn.Sequential):
+        pass
+
+    assert lx.bind(Mixed(unit()), P())(one()).item() == 3
 
 
 def normed():

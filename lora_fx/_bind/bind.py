@@ -171,7 +171,19 @@ def _make_class(cls: type[nn.Module], structure: int | None) -> type[nn.Module]:
         "_lora_fx_class": cls,
         "__reduce_ex__": lambda self, _: (_blank, (cls, structure), self.__getstate__()),
     }
-    return cast(Callable[..., type[nn.Module]], type(cls))(cls.__name__, (*mixins, cls), members)
+    bases = (*_same_memory_layout(cls), *mixins, cls)
+    return cast(Callable[..., type[nn.Module]], type(cls))(cls.__name__, bases, members)
+
+
+def _same_memory_layout(cls: type) -> tuple[type, ...]:
+    """A first base that lets an instance of `cls` change to the new class.
+
+    Python allows that only if both classes add their `__dict__` to the same base. Our mixins add
+    it to `object`, but a class that starts with `ABC` or `Generic` adds it to that.
+    """
+    while cls.__dictoffset__ and cls.__base__ is not None:
+        cls = cls.__base__
+    return () if cls is object else (type(cls)("Layout", (cls,), {"__orig_bases__": ()}),)
 
 
 _entrance_class = functools.cache(_make_class)
