@@ -65,7 +65,7 @@ class Lease:
                 self._pool._expire(self)
                 self._pool._advance()
             self._require_live()
-            return self._versions is not None and not any(v.writing for v in self._versions)
+            return self._versions_if_ready() is not None
 
     def wait(self) -> Selection:
         """Block until the lease is ready.
@@ -121,6 +121,14 @@ class Lease:
 
     def __exit__(self, *exception: object) -> None:
         self.release()
+
+    def _is_queued(self) -> bool:
+        with self._pool._changed:
+            return self._versions is None and self._error is None
+
+    def _versions_if_ready(self) -> list[Version] | None:
+        with self._pool._changed:
+            return None if any(v.writing for v in self._versions or ()) else self._versions
 
     def _held(self) -> list[Version]:
         if not self.ready() or self._versions is None:

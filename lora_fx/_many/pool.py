@@ -74,6 +74,10 @@ class Pool:
         self._residents = Residents(len(bank), self._awaited)
         self._writer = ThreadPoolExecutor(1, "lora_fx-refill")
         self._hits = self._loads = 0
+        self._to_wake: weakref.WeakSet[threading.Event] = weakref.WeakSet()
+        # By model: what a server that draws on this pool was made for, and the server itself.
+        self._kept: weakref.WeakKeyDictionary[object, tuple[object, object]]
+        self._kept = weakref.WeakKeyDictionary()
 
     def __repr__(self) -> str:
         return f"Pool({len(self.bank)} slots, {len(self._queue)} leases waiting, {self.stats})"
@@ -151,6 +155,11 @@ class Pool:
             self._residents.newest[name] = version
             self._advance()
 
+    def _wake_on_change(self, event: threading.Event) -> None:
+        """Set the event whenever a lease may have become ready or failed."""
+        with self._changed:
+            self._to_wake.add(event)
+
     def _retire(self) -> None:
         """Leave the bank to a new pool, unless a lease still needs it."""
         with self._changed:
@@ -165,8 +174,9 @@ class Pool:
         pairs = zip(on_host(adapter.tensors), adapter.tensors, strict=True)
         tensors = [host.clone() if host.device == given.device else host for host, given in pairs]
         copy = assemble(adapter.layout, tensors, adapter.origin)
+        is_finite = all(tensor.float().isfinite().all() for tensor in tensors)
         try:
-            return Version(name, self.bank._filling(copy), copy.fingerprint(), permanent)
+            return Version(name, self.bank._filling(copy), copy.fingerprint(), is_finite, permanent)
         except MismatchError as error:
             raise MismatchError(f"{name!r:.200}: {error}") from None
 
@@ -242,6 +252,8 @@ class Pool:
             else:
                 break  # nobody passes it, or a popular adapter could keep it out for ever
         self._changed.notify_all()
+        for event in self._to_wake:
+            event.set()
 
     def _is_loaded(self, lease: Lease) -> bool:
         return all(name in self._residents.newest for name in lease._names)

@@ -14,6 +14,7 @@ class Version:
     name: str
     filling: Filling
     fingerprint: str
+    is_finite: bool
     permanent: bool  # it came from `update`, so the source cannot give it again
     slot: int | None = None
     writing: bool = False  # the slot is its own, but does not hold its values yet

@@ -1,0 +1,404 @@
+"""All that lora_fx uses of the insides of transformers' continuous batching.
+
+The engine has no hook for adapters. So its manager, batch processor, scheduler and cache each get
+a subclass with one of the mixins below. Only the objects that we made are changed.
+
+- A request carries a `Ticket`, and is offered to the scheduler once the ticket has a slot.
+- Before each step, every token of the batch is given its request's slot.
+- The cache hashes tokens that are marked with the adapter's fingerprint.
+"""
+
+import abc
+import functools
+import hashlib
+import importlib
+import inspect
+import struct
+from collections.abc import Sequence
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from ..._call.functional import functional
+from ..._errors import OptionError, UnsupportedError
+from ..._many.bank import Bank
+from ..._many.pool import Pool
+from ..._many.tickets import Ticket, Tickets
+
+if TYPE_CHECKING:
+    from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
+    from transformers.generation.continuous_batching.cache import PagedAttentionCache
+    from transformers.generation.continuous_batching.continuous_api import (
+        ContinuousBatchingManager,
+        ContinuousBatchProcessor,
+    )
+    from transformers.generation.continuous_batching.requests import RequestState
+    from transformers.generation.continuous_batching.scheduler import FIFOScheduler
+    from transformers.generation.continuous_batching.utils import WorkloadHints
+else:  # the engine's class comes after each mixin among the bases
+    ContinuousBatchingManager = ContinuousBatchProcessor = PagedAttentionCache = object
+    FIFOScheduler = abc.ABC  # Python changes an object's class only to one with the same root
+
+T = TypeVar("T")
+
+TESTED = "5.27"
+PACKAGE = "transformers.generation.continuous_batching"
+# The methods that are overridden or called here, with their arguments after `self`.
+METHODS = {
+    "cache.PagedAttentionCache.mark_complete_blocks": "state complete_blocks",
+    "cache.PagedAttentionCache.search_prefix_match": "request_id prompt_ids",
+    "cache.PagedAttentionCache.update": "key_states value_states layer_idx kwargs",
+    "continuous_api.ContinuousBatchProcessor._handle_request_error": "error state",
+    "continuous_api.ContinuousBatchProcessor.prepare_next_batch": "",
+    "continuous_api.ContinuousBatchingManager._build_cache_and_batch_processor": (
+        "cached_tensor_meta continuous_batching_config"
+    ),
+    "continuous_api.ContinuousBatchingManager._run_generation_loop": "use_inference_mode",
+    "continuous_api.ContinuousBatchingManager.switch_to_cb_friendly_attn": (
+        "model auto_switch_to_flash"
+    ),
+    "continuous_api.OutputRouter.fail_and_deliver": "state error",
+    "scheduler.Scheduler._get_waiting_candidates": "",
+    "scheduler.Scheduler.add_waiting_request": "state",
+    "scheduler.Scheduler.clear_cancelled_requests": "",
+    "scheduler.Scheduler.set_request_cancellation": "request_id",
+}
+# A request's `logit_processor_kwargs` go with it into its forks, and into the request that resumes
+# it after an eviction. So the ticket travels among them, under this key.
+_TICKET = "lora_fx_ticket"
+_FORK = "__child#"  # in the id that the engine gives a fork
+_MARKED = 4  # tokens that make way for a hash of 128 bits; no page of the cache is shorter
+
+
+def require_known_engine() -> None:
+    for path, expected in METHODS.items():
+        module, cls, name = path.split(".")
+        try:
+            method = getattr(getattr(importlib.import_module(f"{PACKAGE}.{module}"), cls), name)
+        except (ImportError, AttributeError):
+            _refuse_release(f"it has no {cls}.{name}")
+        if list(inspect.signature(method).parameters)[1:] != expected.split():
+            _refuse_release(f"{cls}.{name} takes other arguments")
+
+
+def _refuse_release(problem: str) -> NoReturn:
+    version = importlib.import_module("transformers").__version__
+    raise UnsupportedError(
+        f"lx.continuous_batching does not know the engine of transformers {version}: {problem}. "
+        f"Install transformers {TESTED}, or serve with pool.lease and lx.functional(model).generate"
+    )
+
+
+def _require_attributes(value: object, paths: str) -> None:
+    for path in paths.split():
+        try:
+            functools.reduce(getattr, path.split("."), value)
+        except AttributeError:
+            _refuse_release(f"its {type(value).__name__} has no {path}")
+
+
+@functools.cache
+def _subclass(mixin: type, cls: type) -> type:
+    return type(cls.__name__, (mixin, cls), {"__module__": __name__})
+
+
+def _extend(value: object, mixin: type[T], attributes: str) -> T:
+    """Give the object the mixin's methods, which need these attributes of it."""
+    _require_attributes(value, attributes)
+    try:
+        value.__class__ = _subclass(mixin, type(value))
+    except TypeError:
+        _refuse_release(f"its {type(value).__name__} has other base classes")
+    return cast(T, value)
+
+
+def _ticket(state: "RequestState") -> Ticket:
+    ticket = state.logit_processor_kwargs.get(_TICKET)
+    if not isinstance(ticket, Ticket):
+        _refuse_release("a request has lost its logit_processor_kwargs")
+    return ticket
+
+
+class _RoutedModel:
+    """The engine's model. Each token of a call takes the slot that `ids` gives it."""
+
+    def __init__(self, model: "PreTrainedModel", bank: Bank, most_tokens: int) -> None:
+        self._model, self._bank, self._forward = model, bank, functional(model)
+        # A CUDA graph's replay runs no Python, so the ids keep one address and are written to it.
+        self.ids = torch.full((1, most_tokens), -1, device=model.device)
+        self.only_slot: int | None = None  # if all tokens take one, and no graph is in use
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._model, name)
+
+    def __call__(self, *, input_ids: Tensor, **batch: object) -> object:
+        # The engine first runs the model with a stand-in for the cache, to learn its shapes.
+        if self.only_slot == -1 or not isinstance(batch.get("cache"), _Cache):
+            return self._model(input_ids=input_ids, **batch)
+        ids = self.ids[:, : input_ids.shape[1]] if self.only_slot is None else self.only_slot
+        return self._forward(self._bank.select(ids), input_ids=input_ids, **batch)
+
+
+class _Cache(PagedAttentionCache):
+    """Shares blocks only between requests whose adapters have equal values."""
+
+    fingerprints: dict[str, str]  # by the id of each request that may be scheduled next
+    has_marked = False
+
+    def search_prefix_match(self, request_id: str, prompt_ids: list[int]) -> int:
+        marked = _marked(prompt_ids, self.fingerprints[request_id])
+        return super().search_prefix_match(request_id, marked)
+
+    def mark_complete_blocks(self, state: "RequestState", complete_blocks: dict[str, int]) -> None:
+        if not complete_blocks:
+            return
+        self.has_marked, claim = True, _ticket(state).claim
+        if claim.slot is None:  # it was cancelled in mid-step, so its slot may have been refilled
+            return
+        tokens = _marked(state.initial_tokens + state.generated_tokens, claim.fingerprint)
+        # Not a copy of the state: a release that hashes another of its fields has to fail.
+        marked = SimpleNamespace(request_id=state.request_id, status=state.status)
+        marked.initial_tokens, marked.generated_tokens = tokens, []
+        super().mark_complete_blocks(cast("RequestState", marked), complete_blocks)
+
+    def require_marked_blocks(self) -> None:
+        allocators = self.cache_allocators.values()
+        if not self.has_marked and any(each.ledger.hash_to_block for each in allocators):
+            _refuse_release("it shares blocks without PagedAttentionCache.mark_complete_blocks")
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, object]
+    ) -> tuple[Tensor, Tensor]:
+        # Attention multiplies other requests' values by zero. If one adapter overflows, that
+        # would make the whole batch NaN.
+        keys, values = key_states.nan_to_num(0, 0, 0), value_states.nan_to_num(0, 0, 0)
+        return cast(tuple[Tensor, Tensor], super().update(keys, values, layer_idx, kwargs))
+
+
+def _marked(tokens: list[int], fingerprint: str) -> list[int]:
+    """Tokens whose first block is this adapter's alone. Each later block's hash includes its."""
+    digest = hashlib.blake2b(f"{fingerprint}{tokens[:_MARKED]}".encode(), digest_size=4 * _MARKED)
+    return [*struct.unpack(f"{_MARKED}i", digest.digest())[: len(tokens)], *tokens[_MARKED:]]
+
+
+class _Scheduler(FIFOScheduler):
+    """Leaves a request waiting until its adapter has a slot."""
+
+    cache: _Cache
+    duplicates: list["RequestState"]
+
+    def add_waiting_request(self, state: "RequestState") -> None:
+        # The cache files blocks by id, so two requests with one id would read each other's.
+        if state.request_id in self.active_requests or state.request_id in self.waiting_requests:
+            self.duplicates.append(state)
+        else:
+            super().add_waiting_request(state)
+
+    def _get_waiting_candidates(self) -> list["RequestState"]:
+        ready = [s for s in super()._get_waiting_candidates() if _ticket(s).claim.slot is not None]
+        self.cache.fingerprints = {s.request_id: _ticket(s).claim.fingerprint for s in ready}
+        return ready
+
+
+class _Processor(ContinuousBatchProcessor):
+    cache: _Cache
+    scheduler: _Scheduler
+    routed: _RoutedModel
+    tickets: Tickets
+
+    def prepare_next_batch(self) -> bool:
+        self.cache.require_marked_blocks()
+        scheduler, sent = self.scheduler, self.tickets.poll()
+        # An eviction blocks new requests until one finishes, and none does if all were cancelled.
+        if not scheduler.active_requests:
+            scheduler.block_new_requests = False
+        has_batch = super().prepare_next_batch()
+        self._fail_unservable()
+        # All that was sent before has now left the queue. So a ticket that the scheduler does not
+        # hold belongs to a request that has ended, in whichever way, with all of its forks.
+        states = [*scheduler.active_requests.values(), *scheduler.waiting_requests.values()]
+        self.tickets.give_back(sent.difference(map(_ticket, states)))
+        if has_batch:
+            self._route_tokens()
+        return has_batch
+
+    def _fail_unservable(self) -> None:
+        scheduler = self.scheduler
+        while scheduler.duplicates:
+            state = scheduler.duplicates.pop()
+            message = f"another request with the id {state.request_id!r:.200} has not yet ended"
+            self.output_router.fail_and_deliver(state, OptionError(message))
+        failed = [s for s in scheduler.waiting_requests.values() if _ticket(s).claim.failure]
+        for state in failed:
+            scheduler.set_request_cancellation(state.request_id)
+        scheduler.clear_cancelled_requests()
+        for state in failed:
+            self._handle_request_error(OptionError(_ticket(state).claim.failure), state)
+
+    def _route_tokens(self) -> None:
+        io = cast(Any, self.inputs_and_outputs)
+        host = io.io_pairs[io.current_pair].host_io if self.use_async_batching else io
+        _require_attributes(host, "requests_in_batch total_seqlen_q num_q_tokens")
+        ids: list[int] = []
+        for request in host.requests_in_batch:
+            slot = _ticket(request.state).claim.slot
+            if slot is None:
+                _refuse_release("it scheduled a request that _get_waiting_candidates left out")
+            ids += [slot] * request.query_length
+        if len(ids) != host.total_seqlen_q:
+            _refuse_release("a batch has tokens that are not those of its requests_in_batch")
+        is_uniform = len(set(ids)) == 1 and not self.model_runner.pad_inputs
+        self.routed.only_slot = ids[0] if is_uniform else None
+        ids += [-1] * (host.num_q_tokens - len(ids))
+        stream = io.compute_stream
+        if stream is not None:  # the pool writes its slots on the default stream
+            stream.wait_stream(torch.accelerator.current_stream(stream.device))
+        with nullcontext() if stream is None else stream:
+            values = torch.tensor(ids, dtype=torch.long)
+            self.routed.ids[0, : len(ids)].copy_(values, non_blocking=True)
+
+
+class Manager(ContinuousBatchingManager):
+    """transformers' `ContinuousBatchingManager`, whose requests may name an adapter."""
+
+    _routed: _RoutedModel
+    _tickets: Tickets
+    _vocabulary: int
+
+    def add_request(
+        self, input_ids: list[int], *args: Any, adapter: str | None = None, **kwargs: Any
+    ) -> str | None:
+        """Queue a request. If its adapter cannot be loaded, its result has an `error`.
+
+        Args:
+            input_ids: The prompt.
+            *args: As in transformers.
+            adapter: A name for the pool, or None for the base.
+            **kwargs: As in transformers, such as `request_id`, `max_new_tokens` and `streaming`.
+
+        Returns:
+            The request's id, or None if the manager is stopping.
+        """
+        _require_name(adapter)
+        tokens = self._prompt(input_ids)
+        if _FORK in str(args[0] if args else kwargs.get("request_id")):
+            raise OptionError(f"a request's id must not hold {_FORK!r}, which marks a fork")
+        ticket, request_id = self._tickets.take(adapter), None
+        try:
+            request_id = super().add_request(tokens, *args, **kwargs | {_TICKET: ticket})
+        finally:
+            self._tickets.hand_over(ticket)
+            status = self.background_thread_status
+            if request_id is None or status.local_status == status.STOPPED:
+                self._tickets.give_back([ticket])
+        return request_id
+
+    def add_requests(
+        self,
+        inputs: list[list[int]],
+        *args: Any,
+        adapter: str | Sequence[str | None] | None = None,
+        **kwargs: Any,
+    ) -> list[str]:
+        """Queue several requests.
+
+        Args:
+            inputs: The prompts.
+            *args: As in transformers.
+            adapter: One name or None for all of them, or a list with one for each.
+            **kwargs: As in transformers.
+
+        Returns:
+            The requests' ids, in the order of the prompts.
+        """
+        names = adapter if isinstance(adapter, (list, tuple)) else [adapter] * len(inputs)
+        if len(names) != len(inputs):
+            raise OptionError(f"got {len(names)} adapters for {len(inputs)} prompts")
+        prompts, places = list(map(self._prompt, inputs)), dict[str | None, list[int]]()
+        for place, name in enumerate(names):
+            places.setdefault(_require_name(name), []).append(place)
+        ids: dict[int, str] = {}
+        for name, own in places.items():
+            added = super().add_requests([prompts[i] for i in own], *args, adapter=name, **kwargs)
+            ids.update(zip(own, added, strict=True))
+        return [ids[place] for place in range(len(inputs))]
+
+    def _prompt(self, input_ids: object) -> list[int]:
+        """A bad prompt would raise in the engine's thread, and end all requests."""
+        tokens = input_ids.tolist() if hasattr(input_ids, "tolist") else input_ids
+        if isinstance(tokens, Sequence) and len(tokens):
+            numbers = [token.__index__() if hasattr(token, "__index__") else -1 for token in tokens]
+            if min(numbers) >= 0 and max(numbers) < self._vocabulary:
+                return numbers
+        raise OptionError(
+            f"a prompt must be a list of at least one token from 0 to {self._vocabulary - 1}, "
+            f"got {input_ids!r:.200}"
+        )
+
+    def _begin(self, warmup: bool) -> None:
+        """Start the engine's thread. The cache is built first, so that the caller sees errors."""
+        config = self.continuous_batching_config
+        self.switch_to_cb_friendly_attn(self.model, config.auto_switch_to_flash)
+        if self.batch_processor is None:
+            self.batch_processor = self._get_batch_processor()
+        if not isinstance(self.batch_processor, _Processor):
+            _refuse_release("it makes its processor without _build_cache_and_batch_processor")
+        if warmup and not self.warmed_up:
+            self.warmup()
+        self.start()
+
+    def _build_cache_and_batch_processor(self, *args: Any, **kwargs: Any) -> _Processor:
+        built = super()._build_cache_and_batch_processor(*args, **kwargs)
+        needed = "inputs_and_outputs.compute_stream model_runner.pad_inputs use_async_batching"
+        processor = _extend(built, _Processor, f"{needed} cache scheduler.cache output_router")
+        processor.routed, processor.tickets = self._routed, self._tickets
+        needed = "active_requests waiting_requests block_new_requests"
+        _extend(processor.scheduler, _Scheduler, needed).duplicates = []
+        cache = _extend(processor.cache, _Cache, "cache_allocators")
+        for allocator in cache.cache_allocators.values():
+            _require_attributes(allocator, "ledger.hash_to_block")
+        return processor
+
+    def _run_generation_loop(self, use_inference_mode: bool) -> None:
+        try:
+            super()._run_generation_loop(use_inference_mode)
+        finally:
+            self._tickets.give_back(self._tickets.poll())
+
+
+def _require_name(adapter: object) -> str | None:
+    if adapter is not None and not isinstance(adapter, str):
+        raise OptionError(
+            f"adapter must be a name in the pool, or None for the base, got {adapter!r:.200}; "
+            "pool.update(name, adapter) gives an adapter a name"
+        )
+    return adapter
+
+
+def make_manager(
+    model: "PreTrainedModel",
+    pool: Pool,
+    generation_config: "GenerationConfig",
+    config: "ContinuousBatchingConfig | None",
+    hints: "WorkloadHints | None",
+) -> Manager:
+    """A manager that has not started. It changes the model and the configs."""
+    made = cast(Any, model).init_continuous_batching(generation_config, config, hints)
+    manager = _extend(
+        made,
+        Manager,
+        "_wake_up_loop _get_batch_processor background_thread_status.STOPPED model "
+        "logit_processor.supported_keys distributed_helper.tp_size",
+    )
+    if manager.distributed_helper.tp_size > 1:
+        raise UnsupportedError("a pool serves one process: load the model without tp_plan")
+    manager.logit_processor.supported_keys[_TICKET] = Ticket
+    most_tokens = manager.continuous_batching_config.max_batch_tokens
+    assert most_tokens is not None
+    manager._routed = manager.model = _RoutedModel(model, pool.bank, most_tokens)  # type: ignore[assignment]
+    manager._tickets = Tickets(pool, manager._wake_up_loop)
+    manager._vocabulary = cast(torch.nn.Embedding, model.get_input_embeddings()).num_embeddings
+    return manager
