@@ -3,7 +3,6 @@
 FSDP's are pinned by test_distributed.py, and torchao's by test_training.py.
 """
 
-import ast
 import dis
 import subprocess
 import sys
@@ -49,8 +48,8 @@ def test_every_kind_of_hook_runs(kind):
     assert calls == [kind]
 
 
-def test_dynamo_does_not_replay_a_swap_that_was_undone():
-    """If it did, other threads would see the model's tables being rewritten."""
+def test_dynamo_does_not_replay_an_overlay():
+    """If it did, other threads would see the model's layers being rewritten."""
     forward = lx.functional(chain())
     compiled(forward)(P(), one())
     (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(type(forward).forward.__code__)
@@ -58,8 +57,55 @@ def test_dynamo_does_not_replay_a_swap_that_was_undone():
     assert not [
         pair
         for pair in used
-        if pair[0] in ("STORE_ATTR", "STORE_SUBSCR") or pair[1] in ("clear", "update")
+        if pair[0] in ("STORE_ATTR", "STORE_SUBSCR", "DELETE_ATTR")
+        or any(word in str(pair[1]) for word in ("clear", "update", "setattr", "setitem"))
     ]
+
+
+def test_an_overlay_is_seen_by_every_path_and_then_is_gone():
+    layer = unit()
+    others = [layer]
+
+    def call(x):
+        try:
+            dynamo.begin_overlay()
+            dynamo.overlay(layer, {"forward": lambda x: 5 * x, "weight": 7 * x})
+            inside = others[0](x), others[0].weight
+        finally:
+            dynamo.end_overlay()
+        return [*inside, layer(x)]
+
+    before = dict(vars(layer))
+    assert [y.item() for y in compiled(call, "eager")(one())] == [5, 7, 1]
+    assert vars(layer) == before
+
+
+def test_a_question_is_asked_once_a_trace_about_the_real_object():
+    layer, asked = unit(), []
+
+    def question(trace, about):
+        asked.append((about, trace.has_met(layer), trace.is_in_autograd_function()))
+        return "yes"
+
+    call = compiled(lambda x: layer(x) * len(dynamo.ask_while_tracing(question, layer)), "eager")
+    assert [call(one()).item() for _ in range(2)] == [3, 3]
+    assert asked == [(layer, True, False)]
+
+
+def test_telling_compiled_code_from_eager():
+    seen = []
+
+    def broken(x):
+        try:
+            torch._dynamo.graph_break()
+            return seen.append(dynamo.dynamo_is_watching())
+        finally:
+            pass
+
+    wrapped = torch.compile(broken, backend="eager")
+    wrapped(one())
+    assert (seen, dynamo.dynamo_is_watching()) == ([True], False)
+    assert [dynamo.uncompiled(f) for f in (wrapped, broken)] == [broken, None]
 
 
 def test_a_marked_function_is_inlined_but_starts_no_graph():
@@ -94,15 +140,6 @@ def test_the_probes_of_torchs_state():
     )
     with pytest.raises(RuntimeError, match="because"):
         tensors.assert_in_graph(torch.tensor(False), "because")
-
-
-def test_imports_run_one_way():
-    order = ["_value", "_layers", "_files", "testing", "cli"]
-    for level, folder in enumerate(order):
-        for path in (PACKAGE / folder).glob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.ImportFrom) and node.level == 2 and node.module:
-                    assert node.module.split(".")[0] not in order[level + 1 :], path
 
 
 def test_importing_needs_no_extra_and_sets_no_option():

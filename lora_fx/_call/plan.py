@@ -28,7 +28,8 @@ class Plan:
         self.token_sources = token_sources(modules)
         self.batch_norms = tuple(p for p, m in modules.items() if isinstance(m, BatchNorm))
         self.tables = table_lengths(modules)
-        self.torchao = tuple(p for p, m in modules.items() if saves_unpacked_weight(m))
+        # The layers that would keep an unpacked copy of a quantized weight for backward.
+        self.packed = tuple(p for p, m in modules.items() if saves_unpacked_weight(m))
         # The paths of each module that has several.
         self.shared = tuple(tuple(names) for names in paths.values() if len(names) > 1)
         # By the path at which a call enters, and the paths that it adapts.
@@ -41,3 +42,4 @@ class Plan:
         vars(self).update(state, surveys={})
         if "layouts" in state:  # pickled by release 0.1
             self.arrangements, self.token_sources = vars(self).pop("layouts"), {}
+            self.packed = vars(self).pop("torchao")

@@ -71,7 +71,7 @@ class Survey:
 def surveyed_view(call: Call, is_compiled: bool) -> tuple[View, Survey]:
     """The call's view, from a survey that is true of the model as it is now."""
     plan, lean = call.plan, call.route is not None and call.route.wants_gradients and not call.path
-    targets = call.targets(plan.torchao if lean else ())
+    targets = call.targets(plan.packed if lean else ())
     key = call.path, tuple([target.path for target in targets])
     survey = plan.surveys.get(key)
     while True:

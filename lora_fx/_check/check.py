@@ -2,9 +2,8 @@
 
 import copy
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +19,25 @@ from .._value.adapter import Adapter, as_adapter
 from .._value.entries import is_trained, tensors_of
 from .compare import distance, gradients, outputs_of, probe_loss, tolerance
 
+Backend = str | Callable[..., object]
+
 
 @dataclass
 class Report:
-    """Print it. `ok` means that every comparison agrees and that the three lists are empty."""
+    """What `lx.check` found, for printing. True if the comparisons agree and the lists are empty.
+
+    Args:
+        backend: The name of the compile backend.
+        graphs: How many graphs were compiled. One on and one off are expected.
+        comparisons: For each comparison, the relative difference and the largest allowed.
+        graph_breaks: The reason for each graph break.
+        recompiles: The cause of each recompile.
+        unreached: The adapted layers that the input never reached.
+
+    Example:
+        >>> lx.Report("eager", unreached=["lm_head"]).ok
+        False
+    """
 
     backend: str
     graphs: int = 0
@@ -61,12 +75,32 @@ class Report:
 
 
 def check(
-    model: nn.Module, adapter: Adapter, /, *args: Any, backend: Any = "inductor", **kwargs: Any
+    model: nn.Module,
+    adapter: Adapter,
+    /,
+    *args: object,
+    backend: Backend = "inductor",
+    **kwargs: object,
 ) -> Report:
-    """Run the model on `args` and `kwargs`: eager and compiled, on and off, and with gradients.
+    """Run a model eager and compiled, on and off, and compare its outputs and gradients.
 
     It works on copies, in eval mode, and repeats the run with noise on the adapter, because a
     fresh adapter would agree with anything.
+
+    Args:
+        model: The base, before any sharding.
+        adapter: An adapter for it.
+        *args: The model's inputs.
+        backend: The backend for `torch.compile`. "aot_eager" is quick.
+        **kwargs: The model's keyword inputs.
+
+    Returns:
+        A `Report`, which is true if all is well.
+
+    Example:
+        >>> model = nn.Linear(4, 3).requires_grad_(False)
+        >>> lx.check(model, lx.init(model), torch.ones(2, 4), backend="eager").ok
+        True
     """
     require_fit(model, as_adapter(adapter))
     if is_spread(model):
@@ -91,8 +125,8 @@ def _plain_copy(model: nn.Module) -> nn.Module:
     return holder[0]
 
 
-def _runner(args: Any, kwargs: Any) -> Callable[..., Any]:
-    def run(forward: Callable[..., Any], *leading: Any, **options: Any) -> Any:
+def _runner(args: tuple[object, ...], kwargs: dict[str, object]) -> Callable[..., object]:
+    def run(forward: Callable[..., object], *leading: object, **options: object) -> object:
         fresh = {id(t): t.detach().clone() for t in outputs_of((args, kwargs))}
         own_args, own_kwargs = copy.deepcopy((args, kwargs), fresh)  # a call may fill a KV cache
         torch.manual_seed(0)
@@ -102,10 +136,11 @@ def _runner(args: Any, kwargs: Any) -> Callable[..., Any]:
 
 
 def _compare(
-    report: Report, model: nn.Module, given: Adapter, backend: Any, run: Callable[..., Any]
+    report: Report, model: nn.Module, given: Adapter, backend: Backend, run: Callable[..., object]
 ) -> None:
     adapter = given.detach().clone().requires_grad_()
     noisy, eager, base = _with_noise(adapter), functional(model), outputs_of(run(model))
+    eager.plan.warned = True  # the report lists the layers that are not reached
     if not base:
         raise UnsupportedError("found no tensors in what the model returns, so nothing to compare")
     limit = tolerance([*model.parameters(), *base, *adapter.parameters()])
@@ -173,7 +208,7 @@ def _unreached(adapter: Adapter, loss: Tensor) -> list[str]:
         for name, tensor in tensors_of(entry).items()
         if is_trained(entry, name)
     ]
-    grads: Any = [None] * len(pairs)
+    grads: Sequence[Tensor | None] = [None] * len(pairs)
     if loss.requires_grad and pairs:
         grads = torch.autograd.grad(loss, [tensor for _, tensor in pairs], allow_unused=True)
     reached = {path for (path, _), grad in zip(pairs, grads, strict=True) if grad is not None}

@@ -3,31 +3,31 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._torch.tensors import pytree
 from .._value.adapter import Adapter
 
 # How far two correct runs may differ, relative to the norm of what they compute.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 
 
-def outputs_of(value: Any) -> list[Tensor]:
+def outputs_of(value: object) -> list[Tensor]:
     """The tensors in whatever a model returns."""
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif is_dataclass(value):
-        value = [getattr(value, field.name) for field in fields(value)]
-    return (
-        [t for item in value for t in outputs_of(item)] if isinstance(value, (list, tuple)) else []
-    )
+    found = []
+    for leaf in pytree.tree_leaves(value):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, Mapping):  # this and the next: classes that pytree was not told of
+            found += outputs_of(dict(leaf))
+        elif is_dataclass(leaf):
+            found += outputs_of([getattr(leaf, field.name) for field in fields(leaf)])
+    return found
 
 
-def probe_loss(output: Any) -> Tensor:
+def probe_loss(output: object) -> Tensor:
     """An uneven weighting of the outputs: a plain sum hides errors behind a softmax or norm."""
     terms = []
     for t in outputs_of(output):
@@ -37,7 +37,7 @@ def probe_loss(output: Any) -> Tensor:
     return torch.stack(terms).sum() if terms else torch.zeros(())
 
 
-def gradients(output: Any, adapter: Adapter) -> list[Tensor]:
+def gradients(output: object, adapter: Adapter) -> list[Tensor]:
     """The gradients of `probe_loss`, leaving every `.grad` as it is."""
     trained, loss = [t for t in adapter.parameters() if t.requires_grad], probe_loss(output)
     if not loss.requires_grad or not trained:

@@ -1,0 +1,79 @@
+"""The shape of the package: which way imports run, its types, and its docstrings."""
+
+import ast
+import doctest
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import lora_fx as lx
+
+PACKAGE = Path(lx.__file__).parent
+FILES = sorted(PACKAGE.rglob("*.py"))
+# Each may import only those before it.
+ORDER = [
+    *["_errors", "_hooks", "_released", "__init__", "_torch", "_value", "_distributed", "_layers"],
+    *["_model", "_call", "_bind", "_many", "_check", "_training", "_files", "_integrations"],
+    *["_api", "testing", "cli", "__main__"],
+]
+LIBRARIES = "transformers|accelerate|diffusers|trl|peft|bitsandbytes|torchao|opacus|deepspeed"
+
+
+def part_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def parts_imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            package = path.relative_to(PACKAGE).parts[: -node.level]
+            names = [node.module] if node.module else [alias.name for alias in node.names]
+            yield from [(*package, *name.split("."))[0] for name in names]
+
+
+def test_every_part_of_the_package_has_a_place_in_the_order():
+    assert {part_of(path) for path in FILES} == set(ORDER)
+
+
+def test_imports_run_one_way():
+    upward = [
+        (str(path.relative_to(PACKAGE)), part)
+        for path in FILES
+        for part in parts_imported(path)
+        if part in ORDER[ORDER.index(part_of(path)) + 1 :]
+    ]
+    assert upward == [("__init__.py", "_api")]  # for type checkers, and at run time on first use
+
+
+def test_the_engine_names_no_outside_library():
+    engine = [p for p in FILES if part_of(p) in ("_value", "_layers", "_model", "_call", "_bind")]
+    for path in set(engine) - {PACKAGE / "_call" / "plan.py"}:  # which reads an old pickle's keys
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = [getattr(node, field, None) for field in ("module", "attr", "id", "value")]
+            words = [name for name in names if isinstance(name, str) and " " not in name]
+            assert not re.search(rf"\b({LIBRARIES})\b", " ".join(words)), (path, node.lineno)
+
+
+def test_any_is_rare():
+    text = "".join(path.read_text() for path in FILES)
+    assert len(re.findall(r"\bAny\b", text)) <= 20 * text.count("\n") / 1000
+
+
+def is_error(value):
+    return isinstance(value, type) and issubclass(value, Exception)
+
+
+@pytest.mark.parametrize("name", [n for n in lx.__all__ if not is_error(getattr(lx, n))])
+def test_every_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    value = getattr(lx, name)
+    assert re.search("Args:|Attributes:", inspect.getdoc(value))
+    scope = {"torch": torch, "nn": nn, "lx": lx}
+    tests = doctest.DocTestFinder().find(value, name, module=False, globs=scope)
+    results = [doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test) for test in tests]
+    assert sum(result.attempted for result in results)
+    assert not sum(result.failed for result in results)
