@@ -6,9 +6,11 @@ import functools
 import gc
 import pickle
 import sys
+import threading
 import warnings
 import weakref
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from types import MethodType
 from unittest import mock
 
@@ -24,7 +26,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import lora_fx as lx
-from lora_fx._call import audit, engine, survey
+from lora_fx._call import audit, survey
 from lora_fx.testing import assert_near, randomized
 
 ENTRIES = ["functional", "bind", "merge"]
@@ -169,7 +171,7 @@ def counting():
     kinds = survey.Survey, audit.Audit
     with (
         mock.patch.object(survey, "Survey", counted(kinds[0])),
-        mock.patch.object(engine, "Audit", counted(kinds[1])),
+        mock.patch.object(survey, "Audit", counted(kinds[1])),
     ):
         yield lambda: (counts[kinds[0]], counts[kinds[1]])
 
@@ -185,6 +187,25 @@ def test_an_unchanged_model_is_searched_and_audited_once(entry):
         for _ in range(5):
             kept.append(call(one()))  # each holds its view
         assert counts() == (1, 1)
+
+
+@pytest.mark.parametrize("entry", ENTRIES[:2])
+def test_a_call_in_another_thread_is_no_change_to_the_model(entry):
+    inside, leave = threading.Event(), threading.Event()
+
+    def run(m, x):
+        if x.item() == 2:
+            inside.set()
+            assert leave.wait(30)
+        return m.block(x)
+
+    call = adapted(entry, Wrapper(run, block=through_a_helper()), P("block.fc"))
+    with counting() as counts, ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(call, 2 * one())
+        assert inside.wait(30)
+        assert [call(one()).item() for _ in range(4)] == [3] * 4
+        leave.set()
+        assert (slow.result().item(), counts()) == (6, (1, 2))
 
 
 def test_an_idle_layer_and_a_tied_weight_are_no_bypass():

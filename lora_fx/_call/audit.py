@@ -1,5 +1,6 @@
 """Watching one eager call for a base layer that runs in place of the adapted one."""
 
+import functools
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._torch.dynamo import is_innermost_mode
-from .call import refuse_bypass
+from .call import Call, Target, refuse_bypass
 from .layer import Layer
 
 # What applies a weight to an input, or turns it round for that.
@@ -43,8 +44,12 @@ class Audit(TorchFunctionMode):
     A layer that does not run at all is no fault, so an idle expert or tower raises nothing.
     """
 
-    def __init__(self, model: nn.Module, watched: Sequence[tuple[str, nn.Module]]) -> None:
+    def __init__(self, call: Call, targets: Sequence[Target]) -> None:
+        """It keeps only ids: the survey of another thread's call counts references."""
         super().__init__()
+        model, originals = call.model, call.originals()
+        watched = [(call.facts(target).path, target.module) for target in targets]
+        watched += [(path, originals[path]) for path, _ in watched if path in originals]
         self._paths = {id(module): path for path, module in watched}
         # A weight that another module has too is tied, and that module's to use.
         owners = Counter(id(p) for module in model.modules() for p in module._parameters.values())
@@ -65,6 +70,28 @@ class Audit(TorchFunctionMode):
         if self._is_running and is_innermost_mode(self):
             self._is_running = False
             super().__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+    def stop_after_one_step(self, view: nn.Module) -> Callable[[], None]:
+        """The later steps of `generate` go the way of the first. Returns what undoes this."""
+        state, forward = vars(view), view.forward
+        had_its_own = "forward" in state
+
+        @functools.wraps(forward)
+        def first_step(*args: object, **kwargs: object) -> object:
+            result = forward(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                undo()
+                self.stop()
+            return result
+
+        def undo() -> None:
+            if state.get("forward") is first_step:
+                state["forward"] = forward  # in its old place, as the write-back goes by position
+                if not had_its_own:
+                    del state["forward"]
+
+        state["forward"] = first_step
+        return undo
 
     def __torch_function__(
         self,

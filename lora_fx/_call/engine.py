@@ -1,17 +1,19 @@
 """Running one `Call`: on a view in eager mode, or overlaid while Dynamo traces."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TypeVar
 
 import torch
 from torch import nn
 
 from .._hooks import Hook
+from .._model.tree import unwrap
 from .._torch.dynamo import begin_overlay, dynamo_is_watching, end_overlay, never_a_graph
 from .audit import Audit
 from .call import Call, warn_unreached
 from .steps import follow_steps
-from .survey import Survey, surveyed_view
+from .survey import COUNTING, RUNNING, Survey, surveyed_view
 from .traced import finish_trace, overlay_layers
 from .view import View
 
@@ -45,33 +47,53 @@ def run(call: Call, method: Callable[..., R], args: Args, kwargs: Kwargs) -> R:
 
 @never_a_graph(callees=False)
 def _run_eager(call: Call, method: Callable[..., R], args: Args, kwargs: Kwargs) -> R:
-    is_compiled = dynamo_is_watching()
-    view, survey = surveyed_view(call, is_compiled)
-    afterwards = _around(call.model) + follow_steps(view.model, call.route)
+    is_compiled, afterwards = dynamo_is_watching(), list[Callable[[], None]]()
     try:
-        if view.is_audited:
-            result = _run_audited(call, view, method, args, kwargs)
-        else:
+        view, survey, audit = _begin(call, is_compiled, afterwards)
+        if audit is None:
             result = view.method(method)(view.model, *args, **kwargs)
+        else:
+            result = _run_audited(audit, view.method(method), (view.model, *args), kwargs)
     finally:
-        _finish(view, afterwards)
+        _finish(afterwards)
     # Compiled code cannot report the layers that it reaches.
-    if view.is_audited or not (is_compiled or survey.has_compiled_parts):
+    if audit is not None or not (is_compiled or survey.has_compiled_parts):
         _note_reach(call, view, survey)
     return result
 
 
+@never_a_graph(callees=True)
+def _begin(
+    call: Call, is_compiled: bool, afterwards: list[Callable[[], None]]
+) -> tuple[View, Survey, Audit | None]:
+    """Make the view, and add to `afterwards` what has to be done when the call ends."""
+    RUNNING.add(key := id(call))
+    afterwards.append(lambda: RUNNING.discard(key))
+    with COUNTING:
+        view, survey, audit = surveyed_view(call, is_compiled)
+        afterwards += [view.write_back, *AROUND_CALL.each(call.model)]
+    if call.route is not None and call.route.generating:
+        afterwards += follow_steps(unwrap(view.model), call.route)
+        afterwards += [] if audit is None else [audit.stop_after_one_step(unwrap(view.model))]
+    return view, survey, audit
+
+
+@never_a_graph(callees=True)
+def _finish(afterwards: list[Callable[[], None]]) -> None:
+    with COUNTING, ExitStack() as stack:
+        for function in afterwards:
+            stack.callback(function)
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _run_audited(call: Call, view: View, method: Callable[..., R], args: Args, kwargs: Kwargs) -> R:
-    with Audit(call.model, view.watched) as audit:
-        if call.route is not None and call.route.generating:
-            view.after_first_forward(audit.stop)  # the later steps of `generate` go the same way
-        return view.method(method)(view.model, *args, **kwargs)
+def _run_audited(audit: Audit, method: Callable[..., R], args: Args, kwargs: Kwargs) -> R:
+    with audit:
+        return method(*args, **kwargs)
 
 
 @never_a_graph(callees=True)
 def _note_reach(call: Call, view: View, survey: Survey) -> None:
-    survey.note_reach(view.reached)
+    survey.note_reach(view.reached, view.is_audited)
     if call.route is not None and call.keys and not call.path and not view.reached:
         warn_unreached(call.plan)
 
@@ -79,14 +101,6 @@ def _note_reach(call: Call, view: View, survey: Survey) -> None:
 @never_a_graph(callees=True)
 def _around(model: nn.Module) -> list[Callable[[], None]]:
     return AROUND_CALL.each(model)
-
-
-@never_a_graph(callees=True)
-def _finish(view: View | None, afterwards: list[Callable[[], None]]) -> None:
-    for function in afterwards:
-        function()
-    if view is not None:
-        view.write_back()
 
 
 @never_a_graph(callees=False)
@@ -99,4 +113,4 @@ def run_base(model: nn.Module, method: Callable[..., R], args: Args, kwargs: Kwa
         return method(model, *args, **kwargs)
     finally:
         if afterwards:
-            _finish(None, afterwards)
+            _finish(afterwards)

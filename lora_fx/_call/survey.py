@@ -1,6 +1,7 @@
 """What leads to a call's layers: searched for once, and again only when the model has changed."""
 
 import sys
+import threading
 import weakref
 
 from torch import nn
@@ -10,6 +11,7 @@ from .._model.exposure import Exposure
 from .._model.references import References
 from .._model.tree import is_spread
 from .._torch.dynamo import never_a_graph, uncompiled
+from .audit import Audit
 from .call import Call, Target
 from .host import Classes
 from .layer import refuse_tensor_parallel
@@ -18,6 +20,10 @@ from .view import View
 _MOST_SURVEYS = (
     32  # for one model: one for each set of targets, and for each module that is entered
 )
+
+# Held while a call has references to the model's modules, which another call would count.
+COUNTING = threading.RLock()
+RUNNING: set[int] = set()  # the ids of the eager calls that are under way
 
 
 class Survey:
@@ -49,7 +55,6 @@ class Survey:
         self.classes: Classes = {}  # made by views, and kept for the next
         self.fingerprint: list[int] = []
         self.roots: list[int] = []
-        self.views: weakref.WeakSet[View] = weakref.WeakSet()  # of the calls that are running
         self._is_due = True
         self._always_reached = set(paths)
 
@@ -61,15 +66,18 @@ class Survey:
             return self._is_due and (self.is_exposed or call.plan.suspected)
         return self._is_due or self.is_exposed
 
-    def note_reach(self, reached: set[str]) -> None:
+    def note_reach(self, reached: set[str], was_audited: bool) -> None:
         """A layer that used to run and has stopped may be idle, or bypassed. An audit can tell."""
-        self._is_due = not self._is_due and not reached >= self._always_reached
+        if was_audited:
+            self._is_due = False
+        elif not reached >= self._always_reached:
+            self._is_due = True
         self._always_reached &= reached
 
 
 @never_a_graph(callees=True)
-def surveyed_view(call: Call, is_compiled: bool) -> tuple[View, Survey]:
-    """The call's view, from a survey that is true of the model as it is now."""
+def surveyed_view(call: Call, is_compiled: bool) -> tuple[View, Survey, Audit | None]:
+    """The call's view, from a survey that is true of the model as it is now. Hold `COUNTING`."""
     plan, lean = call.plan, call.route is not None and call.route.wants_gradients and not call.path
     targets = call.targets(plan.packed if lean else ())
     key = call.path, tuple([target.path for target in targets])
@@ -80,15 +88,12 @@ def surveyed_view(call: Call, is_compiled: bool) -> tuple[View, Survey]:
                 plan.surveys.clear()
             survey = plan.surveys[key] = Survey(call, targets)
         call.is_sharded = survey.is_sharded
-        audited = survey.needs_audit(call, is_compiled)
-        view = View(call, targets, survey, audited)
+        view = View(call, targets, survey, survey.needs_audit(call, is_compiled))
         if _is_unchanged(survey, call, view):
-            break
+            view.seal()
+            return view, survey, Audit(call, targets) if view.is_audited else None
         survey = None
         del view
-    view.seal()
-    survey.views.add(view)
-    return view, survey
 
 
 def _is_unchanged(survey: Survey, call: Call, view: View) -> bool:
@@ -102,9 +107,8 @@ def _is_unchanged(survey: Survey, call: Call, view: View) -> bool:
         (modules if path else roots).append(original)
     fingerprint = [len(view.copies), *map(id, modules), *_counts(modules)]
     # Every call that is running holds the root, so its count says nothing while there are others.
-    counts = survey.roots if survey.views and survey.roots else _counts(roots)
-    if not survey.fingerprint:
-        survey.fingerprint, survey.roots = fingerprint, counts
+    counts = survey.roots if len(RUNNING) > 1 else _counts(roots)
+    survey.fingerprint, survey.roots = survey.fingerprint or fingerprint, survey.roots or counts
     return fingerprint == survey.fingerprint and counts == survey.roots
 
 
