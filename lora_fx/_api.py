@@ -20,6 +20,7 @@ from ._errors import (
 from ._files.load import load
 from ._files.save import save
 from ._hooks import load_integrations
+from ._integrations.transformers.batching import continuous_batching
 from ._layers.rules import Rule, register
 from ._many.algebra import align, combine, scale
 from ._many.bank import Bank, stack
@@ -64,6 +65,7 @@ __all__ = [
     "check",
     "combine",
     "compile_blocks",
+    "continuous_batching",
     "distribute",
     "functional",
     "gather",
