@@ -161,6 +161,17 @@ def test_memory_follows_the_tokens_and_the_slots(slots, dtype):
     assert largest.size <= 3 * 4096 * 96  # a copy for each token would be 32 * 4096 * 96
 
 
+@pytest.mark.parametrize("shape", [(32, 1), (32, 100), (3000, 1)])
+def test_a_whole_weight_takes_no_more_room_than_the_output_and_the_bank(shape):
+    stack = torch.randn(8, 301, 64, dtype=torch.float64, requires_grad=True)
+    x, ids = torch.randn(*shape, 64, dtype=torch.float64), torch.randint(-1, 8, shape[:1])
+    with Largest() as largest:
+        y = one_matrix(x, stack, choice_of(ids), False, True)
+        y.sum().backward()
+    assert largest.size <= 4 * max(y.numel(), stack.numel())
+    assert_near(y[ids == 3], x[ids == 3] @ stack[3].T)
+
+
 @pytest.mark.parametrize(("spans", "slots"), [(4, 64), (512, 8), (512, 64)])
 def test_no_form_reads_ids_on_an_accelerator(spans, slots):
     with FakeTensorMode(), torch.no_grad():  # a fake tensor has no values, so reading one raises

@@ -1,7 +1,7 @@
 """One module's share of a call: its entries, applied beside it or in place of its tensors."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeGuard, cast
+from typing import NoReturn, TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,8 @@ from .._torch.modules import RunningNorm
 from .._torch.tensors import in_dead_checkpoint
 from .._value.entries import Entry, Factors, Replacement, Tokens
 from .tensors import Tensors
+
+Inputs = tuple[Tensor, ...]  # a layer's positional arguments, of which only the first is looked at
 
 
 def require_gradient_path() -> None:
@@ -55,19 +57,31 @@ class Layer(Tensors):
     """What runs in place of a module's forward."""
 
     @never_a_graph(callees=True)
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         self._enter()
         own = self.parts.get("")
         if self.route.wants_gradients:
             require_gradient_path()
+        inputs = cast("Inputs", args)
         if len(args) == len(self.parts) == 1 and not kwargs and self._is_simple(own):
-            tensors = self.base._parameters
-            return product(args[0], own, None, Linear(tensors["weight"], tensors["bias"]))  # type: ignore[arg-type]
-        return self._run(args, kwargs)
+            return self._simple(own, inputs[0])
+        return self._run(inputs, kwargs)
+
+    def _simple(self, f: Factors, x: Tensor) -> Tensor:
+        """What `_run` gives, in fewer steps: in decode, Python's time is most of a layer's."""
+        tensors = cast("dict[str, Tensor]", self.base._parameters)
+        weight, bias = tensors["weight"], tensors["bias"]
+        if self.route.choice is None:
+            return product(x, f, None, Linear(weight, bias))
+        y = F.linear(x, weight, bias)
+        spans = None if self.route.extent is None else self._spans(x)
+        if spans is None or spans.are_first_axis_of(x):
+            return product(x, f, self._choice(), y)
+        return spans.join(product(spans.split(x), f, self._choice(), spans.split(y)))
 
     def _is_simple(self, own: Entry | None) -> TypeGuard[Factors]:
-        """Whether this is the usual case: one adapter's bare factors on a plain `nn.Linear`."""
-        if not self.kind.is_linear or self.route.choice is not None or not isinstance(own, Factors):
+        """Whether this is the usual case: bare factors on a plain `nn.Linear`."""
+        if not self.kind.is_linear or not isinstance(own, Factors):
             return False
         if own.magnitude is not None or own.bias is not None or own.compute_dtype is not None:
             return False
@@ -82,7 +96,7 @@ class Layer(Tensors):
                 "cannot reach it: give it a class of its own, or leave it out of the adapter"
             )
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, args: Inputs, kwargs: dict[str, object]) -> object:
         rule, own = self.kind.rule, self.parts.get("")
         if any(is_distributed(self.base._parameters.get(name)) for name in self.names):
             refuse_tensor_parallel(self.facts.path)
@@ -93,12 +107,14 @@ class Layer(Tensors):
             if self.route.by_token and own is not None and _is_cross_attention(args, kwargs):
                 refuse_tokens(self.facts.path, "its keys may be of another sequence")
             extra = self._for_all_rows("bias_k"), self._for_all_rows("bias_v")
-            return attend(self.module, self._project, extra, *args, **kwargs)
+            return cast(Callable[..., object], attend)(
+                self.module, self._project, extra, *args, **kwargs
+            )
         if not args:
             kwargs = dict(kwargs)
-            args = (kwargs.pop(next(iter(kwargs))),)
+            args = (cast(Tensor, kwargs.pop(next(iter(kwargs)))),)
 
-        def run(x: Tensor) -> Any:
+        def run(x: Tensor) -> Tensor:
             return self._without_update((x, *args[1:]), kwargs)
 
         if own is None:
@@ -163,7 +179,7 @@ class Layer(Tensors):
             return False
         return type(rule) is Rule or rule.name in ("embedding", "transposed")
 
-    def _without_update(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _without_update(self, args: Inputs, kwargs: dict[str, object]) -> Tensor:
         names = {name for name in self.parts if name}
         if names <= {"weight", "bias"} and self.foreign is None and self._has_weight_by_span():
             base = self._base(lambda x: self._frozen((x,), kwargs), lambda: self.own("bias"))
@@ -171,7 +187,8 @@ class Layer(Tensors):
         elif names <= {"bias"}:
             y = self._frozen(args, kwargs)
         else:
-            return self._own_forward(tuple(name for name in self.parts if name), args, kwargs)
+            replaced = tuple(name for name in self.parts if name)
+            return cast(Tensor, self._own_forward(replaced, args, kwargs))
         if "bias" not in names:
             return y
         # Adding the difference leaves the layer's own call, perhaps a quantized one, as it is.
@@ -181,15 +198,15 @@ class Layer(Tensors):
         y = y + per_span(shift.to(y.dtype), y, 1).movedim(-1, self.rule.feature_axis)
         return y if spans is None else spans.join(y)
 
-    def _frozen(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    def _frozen(self, args: Inputs, kwargs: dict[str, object]) -> Tensor:
         """The output of the layer as it is without the adapter."""
         if self.route.wants_gradients and saves_unpacked_weight(self.base):
             return lean_linear(cast(nn.Linear, self.base), args[0])
         return cast(Tensor, self.run_forward({}, args, kwargs))
 
     def _own_forward(
-        self, names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+        self, names: tuple[str, ...], args: Inputs, kwargs: dict[str, object]
+    ) -> object:
         """The forward of the module's class, with the adapter's version of `names`."""
         if not names:
             return self.run_forward({}, args, kwargs)
@@ -211,7 +228,7 @@ class Layer(Tensors):
             refuse_tokens(self.facts.path, "each of its outputs may read several tokens")
         spans = self._spans(args[0])
 
-        def one_span(values: dict[str, Tensor], x: Tensor) -> Any:
+        def one_span(values: dict[str, Tensor], x: Tensor) -> object:
             return self.run_forward(values, (x,), {})
 
         values = {name: self._value(name) for name in names}

@@ -1,6 +1,6 @@
 """One module's tensors as a call sees them: its own, the adapter's, or one for each span."""
 
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from .._layers.rules import OPAQUE, Rule
 from .._layers.spans import KEPT_TOKENS, LayerFacts, Spans, find_rows, find_tokens, refuse_tokens
 from .._torch.modules import RunningNorm
 from .._torch.per_call import treat_as_argument
-from .._value.entries import Entry, Factors, Replacement, tensors_of
+from .._value.entries import Entry, Factors, Replacement
 from .host import Host
 
 
@@ -61,7 +61,8 @@ class Tensors(Host):
                 treat_as_argument(self)
 
     def _device(self) -> torch.device:
-        return next(iter(tensors_of(next(iter(self.parts.values()))).values())).device
+        first = next(iter(self.parts.values()))[0]  # each kind of entry starts with a tensor
+        return cast(Tensor, first).device
 
     def _own_route(self) -> Route:
         """The route of the tokens that reach this layer."""
@@ -84,12 +85,10 @@ class Tensors(Host):
         return Choice(choice.ids, active if choice.on is None else choice.on & active)
 
     def _weight(self) -> Tensor:
-        weight: Tensor = self._for_all_rows(self.rule.weight_name)
-        return weight
+        return cast(Tensor, self._for_all_rows(self.rule.weight_name))
 
     def _matrix(self) -> Tensor:
-        matrix: Tensor = self.rule.to_matrix(self.base, self._weight())
-        return matrix
+        return self.rule.to_matrix(self.base, self._weight())
 
     def _bias(self) -> Tensor | None:
         name = self.rule.bias_name
@@ -152,7 +151,7 @@ class Tensors(Host):
                 "and a bool"
             )
 
-    def _for_all_rows(self, name: str) -> Any:
+    def _for_all_rows(self, name: str) -> Tensor | None:
         if name not in self.parts:
             return self.own(name)
         self._refuse_rows(name)

@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from .._torch.tensors import in_function_transform, is_transformed
 from .choice import Choice
 from .matmul import Context, cast, is_one_token, per_span, project, select, take
+from .sorting import into_blocks
 
 # "lookup" copies each span's matrices, and goes on as if for one adapter. The others are below.
 Form = Literal["lookup", "grouped", "blocks", "mask"]
@@ -36,25 +37,37 @@ def choose_form(x: Tensor, stacks: Sequence[Tensor], choice: Choice, whole: bool
     picks, (slots, rank, width) = choice.ids.numel(), stacks[0].shape
     rank = min(rank, width) * (choice.ids.shape[-1] if choice.mixed else 1)
     # Inductor fuses the lookup into a multiply and a sum, but not in backward or in an export.
-    if is_compiling() and is_one_token(x, stacks[0]) and not (is_exporting() or _trains(x, stacks)):
-        return "lookup"
+    fuses = is_compiling() and is_one_token(x, stacks[0])
+    fuses = fuses and not is_exporting() and not _trains(x, stacks)
     if whole:
-        if in_function_transform() or statically_known_true(picks * _FEW <= slots):
-            return "grouped" if _can_group(x, stacks, choice) else "lookup"
-        return "grouped" if _can_group(x, stacks, choice) else "mask"
-    if not statically_known_true(math.prod(x.shape[1:-1]) < rank):
-        return "lookup"  # a span's own input and output are larger than its copy
+        return _form_for_whole_weights(x, stacks[0], choice, fuses)
+    if fuses or not statically_known_true(math.prod(x.shape[1:-1]) < rank):
+        return "lookup"  # no copy is made, or a span's own input and output are larger than it
     if statically_known_true(picks <= _FEW):
         return "lookup"
     may_mask = len(stacks) == 2 and not in_function_transform()
     if may_mask and choice.mixed and statically_known_true(2 * choice.ids.shape[-1] > slots):
         return "mask"
     if _can_group(x, stacks, choice):
-        return "grouped" if 2 * len(choice.groups(slots).used) <= picks else "lookup"
+        return "grouped" if 2 * choice.groups(slots).used.numel() <= picks else "lookup"
     if statically_known_true(picks <= slots):
         return "lookup"
     narrow = x.device.type != "cpu" and statically_known_true(slots * stacks[0].shape[1] <= _NARROW)
     return "mask" if may_mask and narrow else "blocks"
+
+
+def _form_for_whole_weights(x: Tensor, stack: Tensor, choice: Choice, fuses: bool) -> Form:
+    """None of these takes more room than the output and about twice the bank."""
+    spans, (slots, _, width) = x.shape[0], stack.shape
+    if _can_group(x, (stack,), choice):
+        return "grouped"
+    if statically_known_true(spans * _FEW <= slots):
+        return "lookup"
+    if fuses and not statically_known_true(spans > slots):
+        return "lookup"
+    if statically_known_true(math.prod(x.shape[:-1]) <= 2 * width) and not in_function_transform():
+        return "mask"
+    return "lookup" if statically_known_true(spans <= 2 * slots) else "blocks"
 
 
 def _trains(x: Tensor, stacks: Sequence[Tensor]) -> bool:
@@ -63,14 +76,16 @@ def _trains(x: Tensor, stacks: Sequence[Tensor]) -> bool:
 
 def _can_group(x: Tensor, stacks: Sequence[Tensor], choice: Choice) -> bool:
     """`grouped_mm` needs rows of whole 16 bytes, and on most GPUs it waits for its offsets."""
-    if is_transformed() or type(x) is not Tensor or not x.is_cpu or x.dtype is torch.float64:
+    if is_transformed() or torch.jit.is_tracing():  # a trace would keep the groups of one call
+        return False
+    if type(x) is not Tensor or not x.is_cpu or x.dtype is torch.float64:
         return False
     sizes = [size for stack in stacks for size in stack.shape[1:]]
     if len(stacks) == 1 and stacks[0].is_contiguous() and not torch.is_grad_enabled():
         sizes = sizes[1:]  # only backward reads rows of the output's size
     if not x.numel() or any(size * x.itemsize % 16 for size in sizes):
         return False
-    return len(choice.groups(len(stacks[0])).used) > 0
+    return choice.groups(stacks[0].shape[0]).used.numel() > 0
 
 
 def routed(
@@ -101,25 +116,34 @@ def _grouped(
     x: Tensor, stacks: Sequence[Tensor], scale: Tensor, choice: Choice, exact: bool
 ) -> Tensor:
     """Sort the tokens by slot, and multiply each slot's by its matrices where they lie."""
-    slots, tokens = len(stacks[0]), x.shape[1]
+    slots, tokens = stacks[0].shape[0], x.shape[1]
     groups = choice.groups(slots)
-    h, used = x.index_select(0, _spans_of(groups.members, choice)), len(groups.used)
+    in_order, used = groups.in_order and not choice.mixed, groups.used.numel()
+    h = x.contiguous() if in_order else x.index_select(0, _spans_of(groups.members, choice))
+    h, scale = h.flatten(0, 1), scale.index_select(0, groups.members)
     for index, stack in enumerate(stacks):
         ends = groups.ends if tokens == 1 else groups.ends * tokens
         if stack.dtype is not x.dtype or (slots - used) * _IDLE_SLOT > used * stack.stride(0):
-            stack, ends = stack.index_select(0, groups.used).to(x.dtype), ends[groups.used]
-        h = F.grouped_mm(h.flatten(0, 1), stack.mT, offs=ends).unflatten(0, (-1, tokens))
+            stack, ends = cast(take(stack, groups.used), x.dtype), take(ends, groups.used)
+        h = F.grouped_mm(h, stack.mT, offs=ends)
         if index == 0:
-            h = cast(h * scale[groups.members].view(-1, 1, 1), x.dtype)
-    y = h.index_select(0, groups.seats)
-    return y.index_fill_(0, groups.off, 0) if len(groups.off) else y
+            scale = scale if tokens == 1 else scale.repeat_interleave(tokens)
+            h = cast(h * scale.unsqueeze(1), x.dtype)
+    y = h.view(-1, tokens, h.shape[1])
+    if in_order and not y.requires_grad:  # in backward, the copy makes the gradient contiguous
+        return y
+    y = y.index_select(0, groups.seats)
+    return y.index_fill_(0, groups.off, 0) if groups.off.numel() else y
 
 
 def _in_blocks(
     x: Tensor, stacks: Sequence[Tensor], scale: Tensor, choice: Choice, exact: bool
 ) -> Tensor:
     """Sort the tokens into blocks of one slot each, and give each block a copy of its matrices."""
-    blocks = choice.blocks(stacks[0].shape[0])
+    assert choice.ids is not None
+    slots = stacks[0].shape[0]
+    alone = len(stacks) == 1  # it may be a whole weight
+    blocks = into_blocks(choice.ids, choice.on, slots, True) if alone else choice.blocks(slots)
     taken, members = blocks.members >= 0, blocks.members.clamp(min=0)
     h = select(taken, take(x, _spans_of(members, choice)), 0)  # (blocks, size, tokens, in)
     for index, stack in enumerate(stacks):
@@ -139,12 +163,12 @@ def _masked(
     therefore taken out of the operands, and put back only into the spans that they belong to.
     """
     assert choice.ids is not None
-    spans, slots, training = x.shape[0], stacks[0].shape[0], torch.is_grad_enabled()
+    spans, slots = x.shape[0], stacks[0].shape[0]
     ids, scale = choice.ids.reshape(spans, -1), scale.reshape(spans, -1)
     on = torch.ones_like(ids, dtype=torch.bool) if choice.on is None else choice.on.view_as(ids)
     matrices = [cast(stack, x.dtype) for stack in stacks]
     faults = None
-    if training or len(stacks) == 2:
+    if len(stacks) == 2 or _trains(x, stacks):
         by_slot = torch.stack([_fault(stack.flatten(1)) for stack in matrices]).sum(0)
         faults = select(on, take(by_slot, ids).unsqueeze(-1) + _fault(x).unsqueeze(1), 0).sum(1)
         x, matrices = _finite(x), [_finite(stack) for stack in matrices]

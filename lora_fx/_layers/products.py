@@ -79,7 +79,10 @@ def _product(
         form = forms.choose_form(x, (f.a, f.b), choice)
         if form != "lookup":
             update = forms.routed(form, x, (f.a, f.b), choice.scale(f), choice, exact)
-            return update if onto is None else cast(onto + update, onto.dtype)
+            if onto is None:
+                return update
+            is_spare = form == "grouped" and not torch.is_grad_enabled()  # saves a wide tensor
+            return cast(update.add_(onto) if is_spare else onto + update, onto.dtype)
     if choice.mixed:
         a, b, scale = choice.entry(f._replace(bias=None))[:3]
     else:

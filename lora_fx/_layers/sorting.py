@@ -15,16 +15,16 @@ class Blocks(NamedTuple):
     seats: Tensor  # (ids,): where each id sits in the flattened blocks
 
 
-def into_blocks(ids: Tensor, on: Tensor | None, slots: int) -> Blocks:
+def into_blocks(ids: Tensor, on: Tensor | None, slots: int, few_copies: bool = False) -> Blocks:
+    """Larger blocks leave more seats empty, but make fewer copies of the slots' matrices."""
     keys, order = (ids if on is None else torch.where(on, ids, -1)).flatten().sort(stable=True)
     count = keys.shape[0]
-    # Larger blocks make fewer copies of the factors, and leave more seats empty.
-    few, many = (
-        statically_known_true(count <= 8 * slots),
-        statically_known_true(count > 512 * slots),
-    )
-    size = 4 if few else 64 if many else 16
-    blocks = count // size + torch.sym_min(count, slots + 1)  # each key may leave one part full
+    if few_copies:
+        size, blocks = count // slots + 2, 2 * slots + 1
+    else:
+        many = statically_known_true(count > 512 * slots)
+        size = 64 if many else 4 if statically_known_true(count <= 8 * slots) else 16
+        blocks = count // size + torch.sym_min(count, slots + 1)  # each key may leave one part full
     turn = (torch.arange(count, device=ids.device) - torch.searchsorted(keys, keys)) % size
     block = (turn == 0).cumsum(0) - 1
     seats = block * size + turn
@@ -46,6 +46,7 @@ class Groups(NamedTuple):
     off: Tensor  # the ids that are off
     used: Tensor  # the slots that have members
     ends: Tensor  # (slots,): where each slot's members end
+    in_order: bool  # whether all are on and were sorted already, as in many a packed batch
 
 
 def into_groups(ids: Tensor, on: Tensor | None, slots: int) -> Groups:
@@ -53,4 +54,6 @@ def into_groups(ids: Tensor, on: Tensor | None, slots: int) -> Groups:
     order, counts = keys.argsort(stable=True), torch.bincount(keys + 1, minlength=slots + 1)
     off, counts = int(counts[0]), counts[1:]
     seats = (order.argsort() - off).clamp(min=0)
-    return Groups(order[off:], seats, order[:off], counts.nonzero()[:, 0], counts.cumsum(0).int())
+    in_order = not off and torch.equal(keys[order], keys)
+    used, ends = counts.nonzero().squeeze(1), counts.cumsum(0).int()
+    return Groups(order[off:], seats, order[:off], used, ends, in_order)

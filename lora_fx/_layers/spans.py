@@ -43,6 +43,9 @@ class Spans(NamedTuple):
     number: int
     merged: tuple[int, int] | None = None  # (rows, tokens), if those two axes make up the spans
 
+    def are_first_axis_of(self, x: Tensor) -> bool:
+        return not self.row_axis and self.merged is None and x.shape[0] == self.number
+
     def split(self, x: Tensor) -> Tensor:
         x = x.movedim(1, 0) if self.row_axis else x
         if self.merged is not None:
