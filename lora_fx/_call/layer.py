@@ -107,7 +107,7 @@ class Layer(Tensors):
             if self.route.by_token and own is not None and _is_cross_attention(args, kwargs):
                 refuse_tokens(self.facts.path, "its keys may be of another sequence")
             extra = self._for_all_rows("bias_k"), self._for_all_rows("bias_v")
-            return cast(Callable[..., object], attend)(
+            return cast("Callable[..., object]", attend)(
                 self.module, self._project, extra, *args, **kwargs
             )
         if not args:
@@ -235,7 +235,7 @@ class Layer(Tensors):
         result = torch.vmap(one_span, randomness="different")(values, spans.split(args[0]))
         if isinstance(result, Tensor):
             return spans.join(result)
-        return tuple(spans.join(tensor) for tensor in result)
+        return tuple(spans.join(tensor) for tensor in cast("tuple[Tensor, ...]", result))
 
     # What a `LazyTensor` asks for.
 

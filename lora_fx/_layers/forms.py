@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from .._torch.tensors import in_function_transform, is_transformed
 from .choice import Choice
-from .matmul import Context, cast, is_one_token, per_span, project, select, take
+from .matmul import Context, apply, cast, is_one_token, per_span, project, select, take
 from .sorting import into_blocks
 
 # "lookup" copies each span's matrices, and goes on as if for one adapter. The others are below.
@@ -76,7 +76,8 @@ def _trains(x: Tensor, stacks: Sequence[Tensor]) -> bool:
 
 def _can_group(x: Tensor, stacks: Sequence[Tensor], choice: Choice) -> bool:
     """`grouped_mm` needs rows of whole 16 bytes, and on most GPUs it waits for its offsets."""
-    if is_transformed() or torch.jit.is_tracing():  # a trace would keep the groups of one call
+    # A trace would keep the groups of the one call that it saw.
+    if is_transformed() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return False
     if type(x) is not Tensor or not x.is_cpu or x.dtype is torch.float64:
         return False
@@ -97,8 +98,8 @@ def routed(
     if form == "mask":
         y = _masked(tokens, stacks, scale.expand(ids.shape), choice, exact)
     else:
-        apply = _grouped if form == "grouped" else _in_blocks
-        y = apply(tokens, stacks, scale.expand(ids.shape).flatten(), choice, exact)
+        by_sorting = _grouped if form == "grouped" else _in_blocks
+        y = by_sorting(tokens, stacks, scale.expand(ids.shape).flatten(), choice, exact)
         y = y.unflatten(0, ids.shape).sum(1) if choice.mixed else y
     return cast(y, x.dtype).reshape(*x.shape[:-1], y.shape[-1])
 
@@ -181,7 +182,7 @@ def _masked(
         chosen = ids.new_zeros(spans, slots).scatter_add(1, ids, on.long()) > 0
         h = torch.where(chosen.view(spans, 1, -1, 1), h, 0) * amounts.view(spans, 1, -1, 1)
         y = project(cast(h, x.dtype).flatten(-2), matrices[1].transpose(0, 1).flatten(1), exact)
-    return y if faults is None else _WithFaults.apply(y, cast(faults, y.dtype))
+    return y if faults is None else apply(_WithFaults, y, cast(faults, y.dtype))
 
 
 def _finite(t: Tensor) -> Tensor:

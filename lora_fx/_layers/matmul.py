@@ -1,5 +1,6 @@
 """One matrix product, and the small helpers for shapes and dtypes that every layer uses."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -21,6 +22,12 @@ class Context(Protocol):
     def save_for_forward(self, *tensors: Tensor) -> None: ...
 
 
+def apply(function: type[torch.autograd.Function], *inputs: Tensor | None) -> Tensor:
+    """`function.apply`, to which only some releases of torch give a type."""
+    call: Callable[..., Tensor] = function.apply
+    return call(*inputs)
+
+
 def project(x: Tensor, weight: Tensor, exact: bool = False) -> Tensor:
     """`x @ weight.mT`. A (spans, out, in) weight gives each span of `x` its own matrix.
 
@@ -34,7 +41,7 @@ def project(x: Tensor, weight: Tensor, exact: bool = False) -> Tensor:
         product = terms.sum(-1).to(x.dtype)
     elif exact:
         function = _Exact if is_compiling() else _ExactWithJvp
-        product = function.apply(as_tokens(x, weight), weight)
+        product = apply(function, as_tokens(x, weight), weight)
     elif weight.ndim == 2:
         return linear(x, weight)
     else:

@@ -13,7 +13,7 @@ from .._torch.tensors import in_function_transform
 from .._value.entries import Factors
 from . import forms
 from .choice import Choice
-from .matmul import Context, as_tokens, cast, is_one_token, per_span, project, select
+from .matmul import Context, apply, as_tokens, cast, is_one_token, per_span, project, select
 
 # Merge first once the tokens exceed this many times in * out / (in + out), where the two orders
 # need the same arithmetic. The margin pays for writing the merged weight.
@@ -150,7 +150,7 @@ def _with_linear(x: Tensor, f: Factors, weight: Tensor, bias: Tensor | None) -> 
     """The usual case, tuned: one adapter's bare factors on a plain linear layer."""
     scale, compiling = f.scale.detach(), is_compiling()
     if compiling and _merging_pays(x, weight):
-        y: Tensor = _Merged.apply(x, weight, cast(f.a, x.dtype), cast(f.b * scale, x.dtype))
+        y = apply(_Merged, x, weight, cast(f.a, x.dtype), cast(f.b * scale, x.dtype))
         return y if bias is None else y + bias
     y = linear(x, weight, bias)
     dtype = y.dtype

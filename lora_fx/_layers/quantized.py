@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from .._errors import UnsupportedError
 from .._hooks import Hook
 from .._torch.tensors import is_transformed
-from .matmul import Context
+from .matmul import Context, apply
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INDICES = (torch.bool, torch.int64)  # of masks and lookup tables, never of packed weights
@@ -70,8 +70,7 @@ def lean_linear(module: nn.Linear, x: Tensor) -> Tensor:
     """The output of a layer that `saves_unpacked_weight`, with a backward that unpacks it anew."""
     if is_transformed():
         return F.linear(x, module.weight, module.bias)
-    y: Tensor = _UnpackAgain.apply(x, module.weight, module.bias)
-    return y
+    return apply(_UnpackAgain, x, module.weight, module.bias)
 
 
 class _UnpackAgain(torch.autograd.Function):

@@ -26,15 +26,30 @@ Runtime = Callable[..., Callable[..., Any]]
 
 @dataclass
 class Case:
-    """A model with dropout inactive, an adapter with non-zero factors, and one batch."""
+    """A model with dropout inactive, an adapter with non-zero factors, and one batch.
+
+    Args:
+        model: The base.
+        adapter: A fresh one changes nothing and so passes anything; see `randomized`.
+        args: The model's positional inputs.
+        kwargs: Its keyword inputs.
+        runtime: What is being checked: a function that works as `lx.functional` does.
+
+    Example:
+        >>> from lora_fx.testing import Case, randomized
+        >>> model = nn.Linear(4, 3).requires_grad_(False)
+        >>> case = Case(model, randomized(lx.init(model)), (torch.randn(2, 4),))
+        >>> case.run(lx.functional(model), case.adapter).shape
+        torch.Size([2, 3])
+    """
 
     model: nn.Module
     adapter: Adapter
     args: tuple[Any, ...] = ()
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    kwargs: Mapping[str, object] = field(default_factory=dict)
     runtime: Runtime = functional
 
-    def run(self, forward: Callable[..., Any], *leading: Any, **options: Any) -> Any:
+    def run(self, forward: Callable[..., Any], *leading: object, **options: object) -> Any:
         return forward(*leading, *self.args, **self.kwargs, **options)
 
     def agree(self, got: Sequence[Tensor], expected: Sequence[Tensor], what: str) -> None:
@@ -42,12 +57,25 @@ class Case:
         assert_near(got, expected, limit, what)
 
 
-def assert_near(got: Any, expected: Any, limit: float | None = None, what: str = "values") -> None:
-    """Assert that all the tensors in two results agree, relative to their joint norm."""
-    got, expected = outputs_of(got), outputs_of(expected)
-    limit = tolerance(expected) if limit is None else limit
-    _require(bool(expected), f"{what}: there are no tensors to compare")
-    gap = distance(got, expected)
+def assert_near(
+    got: object, expected: object, limit: float | None = None, what: str = "values"
+) -> None:
+    """Assert that all the tensors in two results agree, relative to their joint norm.
+
+    Args:
+        got: A tensor, or a model's output with tensors anywhere inside it.
+        expected: The same, in the same order.
+        limit: The largest relative distance; by default what the dtype of `expected` allows.
+        what: Names the two in the error.
+
+    Example:
+        >>> from lora_fx.testing import assert_near
+        >>> assert_near([torch.ones(3) + 1e-7], [torch.ones(3)])
+    """
+    mine, theirs = outputs_of(got), outputs_of(expected)
+    limit = tolerance(theirs) if limit is None else limit
+    _require(bool(theirs), f"{what}: there are no tensors to compare")
+    gap = distance(mine, theirs)
     _require(gap <= limit, f"{what} differ by {gap:.3g}, more than {limit:.3g}")
 
 
@@ -57,7 +85,16 @@ def _require(condition: bool, message: str) -> None:
 
 
 def check_dense(case: Case) -> None:
-    """Law 1: on is the dense formula, in outputs and gradients; off is the base, bit for bit."""
+    """Law 1: on is the dense formula, in outputs and gradients; off is the base, bit for bit.
+
+    Args:
+        case: The model, the adapter and the batch.
+
+    Example:
+        >>> from lora_fx.testing import Case, check_dense, randomized
+        >>> model = nn.Linear(4, 3).requires_grad_(False)
+        >>> check_dense(Case(model, randomized(lx.init(model)), (torch.randn(2, 4),)))
+    """
     forward, adapter = case.runtime(case.model), case.adapter
     got, expected = case.run(forward, adapter), case.run(dense_model(case.model, adapter))
     case.agree(outputs_of(got), outputs_of(expected), "the outputs and the dense formula's")
@@ -73,7 +110,17 @@ def check_dense(case: Case) -> None:
 
 
 def check_compiled(case: Case, backend: str = "aot_eager") -> None:
-    """Law 2: compiled equals eager through a run of switches, from one graph on and one off."""
+    """Law 2: compiled equals eager through a run of switches, from one graph on and one off.
+
+    Args:
+        case: The model, the adapter and the batch.
+        backend: The backend of `torch.compile`.
+
+    Example:
+        >>> from lora_fx.testing import Case, check_compiled, randomized
+        >>> model = nn.Linear(4, 3).requires_grad_(False)
+        >>> check_compiled(Case(model, randomized(lx.init(model)), (torch.randn(2, 4),)), "eager")
+    """
     eager, other = case.runtime(case.model), randomized(case.adapter, seed=1)
     compiled = torch.compile(eager, backend=backend, fullgraph=True)
     steps = [(case.adapter, True), (case.adapter, False), (other, True), (other, False)]
@@ -86,7 +133,17 @@ def check_compiled(case: Case, backend: str = "aot_eager") -> None:
 
 
 def check_one_graph(case: Case, backend: str = "eager") -> None:
-    """Law 3: adapters of one layout share a graph, whatever their values, alpha or origin."""
+    """Law 3: adapters of one layout share a graph, whatever their values, alpha or origin.
+
+    Args:
+        case: The model, the adapter and the batch.
+        backend: The backend of `torch.compile`.
+
+    Example:
+        >>> from lora_fx.testing import Case, check_one_graph, randomized
+        >>> model = nn.Linear(4, 3).requires_grad_(False)
+        >>> check_one_graph(Case(model, randomized(lx.init(model)), (torch.randn(2, 4),)))
+    """
     eager, adapter = case.runtime(case.model), case.adapter
     compiled = torch.compile(eager, backend=backend, fullgraph=True)
     rescaled = {
@@ -101,8 +158,8 @@ def check_one_graph(case: Case, backend: str = "eager") -> None:
             case.agree(outputs_of(got), outputs_of(expected), "compiled and eager")
 
 
-def _state(model: nn.Module, adapter: Adapter) -> list[Any]:
-    state: list[Any] = []
+def _state(model: nn.Module, adapter: Adapter) -> list[object]:
+    state: list[object] = []
     for path, module in model.named_modules(remove_duplicate=False):
         tables = {
             k: [(n, id(v)) for n, v in d.items()]
@@ -123,13 +180,22 @@ def _state(model: nn.Module, adapter: Adapter) -> list[Any]:
 
 
 def check_pure(case: Case) -> None:
-    """Law 4: nothing changes in the model or the adapter: during a call, after it, or on error."""
+    """Law 4: nothing changes in the model or the adapter: during a call, after it, or on error.
+
+    Args:
+        case: The model, the adapter and the batch.
+
+    Example:
+        >>> from lora_fx.testing import Case, check_pure, randomized
+        >>> model = nn.Linear(4, 3).requires_grad_(False)
+        >>> check_pure(Case(model, randomized(lx.init(model)), (torch.randn(2, 4),)))
+    """
     forward, changed = case.runtime(case.model), []
 
     class StopError(Exception):
         pass
 
-    def look(*_: Any) -> None:
+    def look(*_: object) -> None:
         changed.append(_state(case.model, case.adapter) != before)
         if failing:
             raise StopError
@@ -147,7 +213,16 @@ def check_pure(case: Case) -> None:
 
 
 def check_never_skipped(case: Case) -> None:
-    """Law 5: an entry acts wherever the formula says it does, and one with no layer raises."""
+    """Law 5: an entry acts wherever the formula says it does, and one with no layer raises.
+
+    Args:
+        case: The model, the adapter and the batch.
+
+    Example:
+        >>> from lora_fx.testing import Case, check_never_skipped, randomized
+        >>> model = nn.Linear(4, 3).requires_grad_(False)
+        >>> check_never_skipped(Case(model, randomized(lx.init(model)), (torch.randn(2, 4),)))
+    """
     forward, adapter = case.runtime(case.model), case.adapter
     got = gradients(case.run(forward, adapter), adapter)
     expected = gradients(case.run(dense_model(case.model, adapter)), adapter)
@@ -164,7 +239,18 @@ def check_never_skipped(case: Case) -> None:
 def check_rows(
     case: Case, others: Sequence[Adapter] = (), ids: Sequence[int] | None = None
 ) -> None:
-    """Law 6: each row of a bank equals its adapter alone. Inputs and outputs are batch first."""
+    """Law 6: each row of a bank equals its adapter alone. Inputs and outputs are batch first.
+
+    Args:
+        case: Its adapter goes in slot 0.
+        others: The adapters for the further slots; by default one, with other values.
+        ids: Each row's slot, or -1 for the base. By default the rows take them in turn.
+
+    Example:
+        >>> from lora_fx.testing import Case, check_rows, randomized
+        >>> model = nn.Linear(4, 3).requires_grad_(False)
+        >>> check_rows(Case(model, randomized(lx.init(model)), (torch.randn(2, 4),)))
+    """
     adapters = [case.adapter, *(others or [randomized(case.adapter, seed=3)])]
     rows = outputs_of((case.args, case.kwargs))[0].shape[0]
     ids = [(row + 1) % (len(adapters) + 1) - 1 for row in range(rows)] if ids is None else ids
@@ -248,7 +334,16 @@ def _chosen(adapters: Sequence[Adapter], ids: Tensor, weights: Tensor | None) ->
 
 
 def check_scale_untrained(case: Case) -> None:
-    """Law 7: a scale's gradient is zero, and `parameters` and `map` leave it out."""
+    """Law 7: a scale's gradient is zero, and `parameters` and `map` leave it out.
+
+    Args:
+        case: The model, the adapter and the batch.
+
+    Example:
+        >>> from lora_fx.testing import Case, check_scale_untrained, randomized
+        >>> model = nn.Linear(4, 3).requires_grad_(False)
+        >>> check_scale_untrained(Case(model, randomized(lx.init(model)), (torch.randn(2, 4),)))
+    """
     forward, adapter = case.runtime(case.model), case.adapter
     live = pytree.tree_map(lambda t: t.detach().requires_grad_(t.is_floating_point()), adapter)
     paths = [path for path, entry in adapter.items() if isinstance(entry, Factors)]
@@ -264,7 +359,18 @@ def check_scale_untrained(case: Case) -> None:
 
 
 def check_laws(case: Case, *, rows: bool = True, backend: str = "aot_eager") -> None:
-    """All seven laws. Pass `rows=False` for a model that is not batch first."""
+    """Laws 1 to 7.
+
+    Args:
+        case: The model, the adapter and the batch.
+        rows: Also check law 6. Pass False for a model that is not batch first.
+        backend: The backend of `torch.compile`.
+
+    Example:
+        >>> from lora_fx.testing import Case, check_laws, randomized
+        >>> model = nn.Linear(4, 3).requires_grad_(False)
+        >>> check_laws(Case(model, randomized(lx.init(model)), (torch.randn(2, 4),)), backend="eager")
+    """
     for check in (check_dense, check_pure, check_never_skipped, check_scale_untrained):
         check(case)
     if rows:

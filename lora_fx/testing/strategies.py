@@ -38,7 +38,7 @@ def _block(draw: st.DrawFn, width: int, depth: int, packed: bool) -> tuple[nn.Mo
     if kind == "chain" and depth:
         return _chain(draw, width, depth - 1, packed)
     if kind == "conv":
-        conv = draw(st.sampled_from((nn.Conv1d, nn.Conv2d, nn.Conv3d)))
+        conv: Any = draw(st.sampled_from((nn.Conv1d, nn.Conv2d, nn.Conv3d)))
         stride, dilation, groups = [draw(st.integers(1, 2)) for _ in range(3)]
         mode = draw(st.sampled_from(("zeros", "replicate")))
         return Spatial(conv(width, out, 3, stride, dilation, dilation, groups, bias, mode)), out
@@ -193,4 +193,4 @@ def packings(draw: st.DrawFn, rows: int, tokens: int, slots: int, members: int =
     starts = torch.rand(rows * tokens, generator=generator) < draw(st.sampled_from((0.2, 0.5)))
     shape = (members,) if members else ()
     ids = torch.randint(-1, slots, (rows * tokens + 1, *shape), generator=generator)
-    return ids[starts.cumsum(0)].unflatten(0, (rows, tokens))
+    return ids[starts.cumsum(0)].view(rows, tokens, *shape)
