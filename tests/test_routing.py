@@ -341,3 +341,23 @@ def test_mambas_time_step_has_rows_and_tokens():
         got = lx.functional(model)(bank.select(ids), x).logits
         assert_near(got, expected)
     assert_near(gradients(got, adapters), gradients(expected, adapters))
+
+
+@pytest.mark.parametrize("by_token", [False, True])
+def test_an_export_takes_any_number_of_rows_and_tokens(by_token):
+    model = nn.Sequential(nn.Linear(8, 12)).requires_grad_(False)
+    bank = lx.stack([randomized(lx.init(model, rank=4), seed).detach() for seed in range(3)])
+    forward = lx.functional(model, row_axis=0)
+
+    class Served(nn.Module):
+        def forward(self, x, ids):
+            return forward(bank.select(ids), x)
+
+    def inputs(*shape):
+        return torch.randn(*shape, 8), torch.randint(-1, 3, shape[: 1 + by_token])
+
+    sizes = [torch.export.Dim(name, min=2) for name in ("rows", "tokens")]
+    dynamic = dict(enumerate(sizes)), dict(enumerate(sizes[: 1 + by_token]))
+    program = torch.export.export(Served(), inputs(3, 5), dynamic_shapes=dynamic).module()
+    for given in (inputs(6, 6), inputs(2, 40)):
+        assert_near(program(*given), Served()(*given))

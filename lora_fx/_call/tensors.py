@@ -112,7 +112,7 @@ class Tensors(Host):
             sizes,
             route.extent.shape[0],
             is_lookup=is_lookup,
-            could_be_tokens=route.rows_equal_tokens and features <= 1,
+            could_be_tokens=features <= 1 and route.rows_equal_tokens,  # last, so it adds no guard
             has_beams=route.generating,
         )
 

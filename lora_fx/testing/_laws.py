@@ -369,7 +369,8 @@ def check_laws(case: Case, *, rows: bool = True, backend: str = "aot_eager") -> 
     Example:
         >>> from lora_fx.testing import Case, check_laws, randomized
         >>> model = nn.Linear(4, 3).requires_grad_(False)
-        >>> check_laws(Case(model, randomized(lx.init(model)), (torch.randn(2, 4),)), backend="eager")
+        >>> case = Case(model, randomized(lx.init(model)), (torch.randn(2, 4),))
+        >>> check_laws(case, backend="eager")
     """
     for check in (check_dense, check_pure, check_never_skipped, check_scale_untrained):
         check(case)
