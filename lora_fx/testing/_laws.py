@@ -179,6 +179,11 @@ def _state(model: nn.Module, adapter: Adapter) -> list[object]:
     return state
 
 
+# The cases that `check_pure` is watching. Its hooks find theirs here, because a call would point a
+# hook that held the model at its private view, and the model itself is what has to be looked at.
+_WATCHED: dict[int, Case] = {}
+
+
 def check_pure(case: Case) -> None:
     """Law 4: nothing changes in the model or the adapter: during a call, after it, or on error.
 
@@ -190,17 +195,20 @@ def check_pure(case: Case) -> None:
         >>> model = nn.Linear(4, 3).requires_grad_(False)
         >>> check_pure(Case(model, randomized(lx.init(model)), (torch.randn(2, 4),)))
     """
-    forward, changed = case.runtime(case.model), []
+    forward, changed = case.runtime(case.model), list[bool]()
+    key = id(changed)
 
     class StopError(Exception):
         pass
 
     def look(*_: object) -> None:
-        changed.append(_state(case.model, case.adapter) != before)
+        changed.append(_state(_WATCHED[key].model, _WATCHED[key].adapter) != before)
         if failing:
             raise StopError
 
     with contextlib.ExitStack() as hooks:
+        _WATCHED[key] = case
+        hooks.callback(_WATCHED.pop, key)
         for module in case.model.modules():
             hooks.enter_context(module.register_forward_hook(look))
         before = _state(case.model, case.adapter)
