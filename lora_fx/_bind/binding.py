@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._call.functional import Value
 from .._call.plan import Plan
+from .._model.fresh import fresh_tensors
 from .._model.references import SHARED
 from .._model.tree import Modules
 from .._torch.modules import RunningNorm
@@ -13,6 +14,7 @@ from .._value.adapter import Adapter
 from .._value.entries import Tied
 from .._value.origin import Origin
 from .._value.selection import Selection
+from .samples import Sample, parameters_of, sample
 
 
 class Binding:
@@ -33,6 +35,11 @@ class Binding:
             for path, module in modules.items()
             if isinstance(module, RunningNorm) and module.track_running_stats
         }
+        # What a save of the adapter has to know of the base, to say whether it would reload.
+        self.fresh = fresh_tensors(modules)
+        self.samples: dict[str, Sample | None] | None = {
+            key: sample(parameter) for key, parameter in parameters_of(modules).items()
+        }
         # The modules that the model was copied from. If one of them runs, it bypassed the adapter.
         self.originals = weakref.WeakValueDictionary(modules)
 
@@ -40,6 +47,7 @@ class Binding:
         return {name: value for name, value in vars(self).items() if name != "originals"}
 
     def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(fresh={}, samples=None)  # release 0.1 pickled neither
         vars(self).update(state, originals=weakref.WeakValueDictionary())
         if "selection" not in state:  # pickled by release 0.1, which kept a selection in parts
             slots, ids, strength = [vars(self).pop(name) for name in ("slots", "ids", "strength")]

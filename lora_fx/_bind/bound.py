@@ -63,7 +63,7 @@ class Bound(Entrance):
             for path, saved in binding.statistics.items():
                 keys = {name: prefix + join(path, name) for name in saved}
                 saved.update({n: state_dict[k].clone() for n, k in keys.items() if k in state_dict})
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def _parts(bound: Bound, path: str, state: Mapping[str, Tensor]) -> dict[str, Entry]:

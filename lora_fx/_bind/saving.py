@@ -1,12 +1,18 @@
-"""Reading the adapter out of a bound model, however that is wrapped."""
+"""Reading the adapter out of a bound model, however that is wrapped, and what it leaves behind."""
+
+import warnings
 
 from torch import Tensor, nn
 
-from .._errors import OptionError
+from .._errors import LoraWarning, OptionError, listing
 from .._hooks import Hook
+from .._model.fresh import left_out
+from .._model.tree import is_spread, join, walk
 from .._value.adapter import Adapter
+from .._value.entries import Replacement, untied
 from .._value.selection import Selection
 from .bound import Bound
+from .samples import differs, has_changed, parameters_of
 
 # If a wrapper keeps the bound model's tensors flat: the whole tensors of its slots, by their names
 # in its state dict. Every rank asks.
@@ -21,8 +27,49 @@ def bound_in(module: nn.Module) -> Bound:
 
 
 def adapter_of(module: nn.Module) -> Adapter | Selection | None:
+    """The adapter, in order to save it."""
     bound = bound_in(module)
     state = GATHERED_SLOTS.first(module, bound)
     adapter: Adapter | Selection | None
     adapter = bound.adapter if state is None else bound._lora_fx_adapter_from(state)
+    if isinstance(adapter, Adapter):
+        warn_of_unsaved(bound, adapter, is_sharded=is_spread(module))
     return adapter
+
+
+def warn_of_unsaved(bound: Bound, adapter: Adapter, *, is_sharded: bool) -> None:
+    if found := outside_adapter(bound, adapter, is_sharded=is_sharded):
+        title = "only the adapter is saved, so a reload on the original base will differ"
+        way_out = "To keep this model as it is, save lx.merge(bound)."
+        problems = [f"{key!r} {problem}" for key, problem in found.items()]
+        warnings.warn(listing(title, problems, way_out), LoraWarning, stacklevel=4)
+
+
+def outside_adapter(bound: Bound, adapter: Adapter, *, is_sharded: bool = False) -> dict[str, str]:
+    """The tensors that neither the adapter nor the base's files hold, each with the reason."""
+    binding, modules = bound._lora_fx_binding, dict(walk(bound))
+    found = left_out(binding.fresh, adapter)
+    # A sharding wrapper swaps the tensors for parts of them, and may fill them after `bind`.
+    samples = None if is_sharded else binding.samples
+    for key, parameter in parameters_of(modules).items():
+        cure = f"pass full={key.rpartition('.')[0]!r} to lx.init"
+        if parameter.requires_grad:
+            found[key] = f"is unfrozen, and training it changes the base itself: {cure}"
+        elif samples is not None and (key not in samples or has_changed(parameter, samples[key])):
+            found[key] = f"was changed or added after lx.bind: {cure}"
+    for path, saved in binding.statistics.items():
+        for name, before in saved.items():
+            now = getattr(modules.get(path), name, None)
+            if isinstance(now, Tensor) and _has_moved(now, before):
+                found[join(path, name)] = (
+                    f"has moved in training: keep the norm in eval mode, or pass full={path!r} to "
+                    "lx.init"
+                )
+    replaced = {key for key, entry in untied(adapter).items() if isinstance(entry, Replacement)}
+    return {key: problem for key, problem in found.items() if key not in replaced}
+
+
+def _has_moved(statistic: Tensor, before: Tensor) -> bool:
+    if statistic.is_meta or before.is_meta or not statistic.is_floating_point():
+        return False  # a count of batches changes no output
+    return differs(statistic, before)

@@ -4,19 +4,21 @@ import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ..._bind.bound import Bound
+from ..._bind.saving import warn_of_unsaved
 from ..._distributed.gather import gather
 from ..._errors import FileError, MismatchError, listing
 from ..._files.atomic import WEIGHTS, replace_file, writing_to
 from ..._files.encode import Encoded
 from ..._files.save import write
-from ..._model.tree import SLOTS
+from ..._model.tree import SLOTS, is_spread
 from ..._torch.modules import WRAPPED
 from ..._value.adapter import as_adapter
 from .cards import mark_as_adapter
@@ -59,6 +61,9 @@ class Pretrained(_Base):
         adapter = as_adapter(
             self.adapter if state_dict is None else self._lora_fx_adapter_from(own)
         )
+        # `Trainer` passes a state dict only if it had to gather one.
+        is_sharded = state_dict is not None or is_spread(self)
+        warn_of_unsaved(cast(Bound, self), adapter, is_sharded=is_sharded)
         with torch.no_grad():
             write(Encoded(gather(adapter), adapter.origin), folder)
         tensors = {key: tensor.detach().cpu().clone() for key, tensor in own.items()}
@@ -76,13 +81,21 @@ class Pretrained(_Base):
     def load_state_dict(
         self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
     ) -> "_IncompatibleKeys":
-        """As usual; but given only an adapter's tensors, it needs all of them and no others."""
+        """As usual; but a checkpoint of an adapter alone must match the bound one in full.
+
+        `Trainer` resumes with `strict=False`, and would go on from half an adapter. The scales tell
+        its checkpoints from a dict of parameters, which `strict=False` loads as far as it goes.
+        """
         load: Callable[..., _IncompatibleKeys] = super().load_state_dict
-        if not state_dict or len(_slots_of(state_dict)) < len(state_dict):
+        has_scales = any(key.endswith("._extra_state") for key in state_dict)
+        is_adapter_alone = 0 < len(state_dict) == len(_slots_of(state_dict))
+        if not (is_adapter_alone and (strict or has_scales)):
             return load(state_dict, strict, assign)
         odd = sorted(_slots_of(self.state_dict()).keys() ^ state_dict.keys())
         if odd:
-            raise MismatchError(listing("the checkpoint and the bound adapter differ in", odd))
+            title = "the checkpoint and the bound adapter differ in"
+            way_out = "" if has_scales else "To load parameters alone, pass strict=False."
+            raise MismatchError(listing(title, odd, way_out))
         result = load(state_dict, False, assign)
         result.missing_keys.clear()
         return result

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, cast
 
 from torch import nn
 
-from ..._bind.bind import ROOT_MIXIN
-from ..._errors import UnsupportedError
+from ..._bind.bind import INNER_MIXIN, ROOT_MIXIN
 from ..._model.merge import UNTIED
 from ..._model.owned import IS_SETTINGS
 from ..._model.references import CACHES
 from ..._model.tree import Modules, assign, is_a, is_subclass
 from .bound import Pretrained
+from .methods import InnerMethods, RootMethods
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -33,23 +33,18 @@ def _is_config(name: str, value: object) -> bool | None:
     return (name in ("config", "generation_config") and hasattr(value, "to_json_string")) or None
 
 
-class _NoPeftMethods:
-    """transformers' own methods for PEFT's layers would find none, and so silently do nothing."""
-
-    def disable_adapters(self) -> None:
-        raise UnsupportedError("a bound model has no switch: pass enabled=False to the call")
-
-    def enable_adapters(self) -> None:
-        """The adapter is on in every call that does not pass `enabled=False`."""
-
-
-class BoundPretrained(_NoPeftMethods, Pretrained):
+class BoundPretrained(RootMethods, Pretrained):
     pass
 
 
 @ROOT_MIXIN.register
 def _mixin(cls: type) -> type | None:
     return BoundPretrained if _is_model_class(cls) else None
+
+
+@INNER_MIXIN.register
+def _inner_mixin(cls: type) -> type | None:
+    return InnerMethods if _is_model_class(cls) else None
 
 
 @UNTIED.register

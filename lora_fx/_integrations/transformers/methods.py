@@ -1,0 +1,72 @@
+"""transformers' methods that would miss a bound model's adapter: each works, or says what does."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn, cast
+
+from torch import nn
+
+from ..._bind.bound import Bound
+from ..._errors import UnsupportedError
+from .resize import resize
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_NAME = "default"  # what PEFT calls a model's only adapter
+
+
+def _refusal(name: str, way_out: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise UnsupportedError(f"{name}() would miss a bound model's adapter: {way_out}")
+
+    return refuse
+
+
+class PeftMethods:
+    """transformers' own look for PEFT's layers. They would find none, and silently do nothing."""
+
+    _lora_fx_below: tuple[str, ...]
+
+    disable_adapters = _refusal("disable_adapters", "pass enabled=False to the call")
+    add_adapter = _refusal("add_adapter", "call lx.bind(base, lx.init(base))")
+    load_adapter = _refusal("load_adapter", "call lx.bind(base, lx.load(name, base))")
+    delete_adapter = _refusal("delete_adapter", "use the base, which lx.bind did not change")
+    enable_peft_hotswap = _refusal("enable_peft_hotswap", "bind a selection, and use bank.set_")
+    get_adapter_state_dict = _refusal("get_adapter_state_dict", "use bound.adapter, or lx.save")
+
+    def enable_adapters(self) -> None:
+        """The adapter is on in every call that does not pass `enabled=False`."""
+
+    def active_adapters(self) -> list[str]:
+        return [_NAME] if self._lora_fx_below else []
+
+    def set_adapter(self, adapter_name: list[str] | str) -> None:
+        names = [adapter_name] if isinstance(adapter_name, str) else list(adapter_name)
+        if names != self.active_adapters():
+            raise UnsupportedError(
+                f"a bound model has one adapter, {_NAME!r}, got {adapter_name!r}: bind the other "
+                "one with lx.bind, or several with lx.stack(adapters).select(ids)"
+            )
+
+
+class RootMethods(PeftMethods):
+    def resize_token_embeddings(self, *args: object, **kwargs: object) -> nn.Module:
+        """As usual, and the new tokens' rows become a trained part of the adapter."""
+        resize(
+            cast(Bound, self),
+            lambda plain: cast(Callable[..., object], plain.resize_token_embeddings)(
+                *args, **kwargs
+            ),
+        )
+        return cast("PreTrainedModel", self).get_input_embeddings()
+
+
+class InnerMethods(PeftMethods):
+    """For a transformers model that is only a part of what was bound."""
+
+    save_pretrained = _refusal(
+        "save_pretrained", "save the whole bound model, or this part of lx.merge(bound)"
+    )
+    resize_token_embeddings = _refusal(
+        "resize_token_embeddings", "resize the whole bound model, or the base before lx.init"
+    )
