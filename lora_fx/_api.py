@@ -1,6 +1,7 @@
 """The public names, which `lora_fx` loads on first use."""
 
 from ._bind.bind import bind
+from ._bind.reference import reference
 from ._bind.slots import Slots
 from ._call.blocks import compile_blocks
 from ._call.functional import functional
@@ -74,6 +75,7 @@ __all__ = [
     "merge",
     "parameter_groups",
     "per_example_grads",
+    "reference",
     "register",
     "save",
     "scale",

@@ -1,0 +1,122 @@
+"""Saving and resuming a bound `SentenceTransformer`, `CrossEncoder` or `SparseEncoder`.
+
+The library saves each of its modules through that module's own weights, which are the base's. So
+a bound model saves its merged form, which the plain library opens, and what a resume needs.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn, cast
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from .._bind.bind import INNER_MIXIN, ROOT_MIXIN
+from .._bind.bound import Bound
+from .._bind.saving import outside_adapter
+from .._errors import FileError, MismatchError, UnsupportedError, listing
+from .._files.atomic import CONFIG, replace_file, writing_to
+from .._layers.quantized import is_quantized
+from .._model.merge import merge
+from .._model.tree import SLOTS, is_subclass
+from .._value.adapter import as_adapter
+
+if TYPE_CHECKING:
+    from torch.nn.modules.module import _IncompatibleKeys
+
+    _Base = nn.Module
+else:  # the class of the model comes after this one among the bases
+    _Base = object
+
+_RESUME = "lora_fx_state.safetensors"
+
+
+class _Checkpoint(dict[str, Tensor]):
+    """The tensors in `_RESUME`. It also stands for the model that the trainer thinks it loaded."""
+
+    def state_dict(self) -> "_Checkpoint":
+        return self
+
+
+class BoundEncoder(_Base):
+    """Mixed into the class of the bound model."""
+
+    def save(self, path: str | os.PathLike[str] | None, *args: object, **kwargs: object) -> None:
+        """Save the merged model. `save_pretrained`, `push_to_hub` and the trainer all call this."""
+        if path is None:  # the library's way to say "do not save"
+            return
+        folder, bound = Path(path), cast(Bound, self)
+        if (folder / CONFIG).exists():
+            raise FileError(
+                f"{folder} holds an adapter, which sentence-transformers would load in place of "
+                "this model or on top of it: choose another folder"
+            )
+        merged = merge(bound, dequantize=any(map(is_quantized, self.parameters())))
+        merged.save(os.fspath(path), *args, **kwargs)
+        # A new head or an unfrozen weight is in the merged model, and a resume needs it too.
+        others = outside_adapter(bound, as_adapter(bound.adapter))
+        tensors = {
+            key: tensor.detach().cpu().contiguous().clone()
+            for key, tensor in self.state_dict().items()
+            if _is_adapters(key) or key in others
+        }
+        try:
+            with writing_to(folder):
+                write = functools.partial(save_file, tensors)
+                replace_file(folder / _RESUME, write, like=folder / "modules.json")
+        except (OSError, SafetensorError) as error:
+            raise FileError(f"saved the model, but not {folder / _RESUME}: {error}") from error
+
+    @classmethod
+    def _load_with_module_classes(cls, path: str, *_: object, **__: object) -> _Checkpoint:
+        """The trainer resumes from this result's state dict.
+
+        The merged model's would overwrite the base, and the adapter would then count twice.
+        """
+        try:
+            return _Checkpoint(load_file(Path(path, _RESUME)))
+        except (OSError, SafetensorError) as error:
+            raise FileError(
+                f"expected {_RESUME} in {path}, as a bound model's checkpoint has: {error}"
+            ) from error
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
+    ) -> "_IncompatibleKeys":
+        load: Callable[..., _IncompatibleKeys] = super().load_state_dict
+        if not isinstance(state_dict, _Checkpoint):
+            return load(state_dict, strict, assign)
+        own = self.state_dict()
+        odd = [key for key in own if _is_adapters(key) and key not in state_dict]
+        odd += [k for k, t in state_dict.items() if k not in own or own[k].shape != t.shape]
+        if odd:
+            raise MismatchError(listing("the checkpoint and the bound model differ in", odd))
+        return load(state_dict, False, assign)
+
+
+def _is_adapters(key: str) -> bool:
+    return SLOTS in key.split(".")
+
+
+class BoundPart:
+    """Mixed into the class of an adapted module of the library's, such as a `Transformer`."""
+
+    def save(self, *_: object, **__: object) -> NoReturn:
+        raise UnsupportedError(
+            "save() of one part would miss a bound model's adapter: bind the SentenceTransformer "
+            "itself and save that, or save this part of lx.merge(bound)"
+        )
+
+
+@ROOT_MIXIN.register
+def _root_mixin(cls: type) -> type | None:
+    is_model = is_subclass(cls, "sentence_transformers", "BaseModel")
+    return BoundEncoder if is_model else _inner_mixin(cls)
+
+
+@INNER_MIXIN.register
+def _inner_mixin(cls: type) -> type | None:
+    return BoundPart if is_subclass(cls, "sentence_transformers", "Module") else None
