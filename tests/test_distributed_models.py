@@ -90,10 +90,15 @@ def on_tensor_parallel(mesh):
     for layer in model.model.layers:
         parallelize_module(layer.mlp, mesh, styles | {"down_proj": RowwiseParallel()})
     forward, inputs = lx.functional(model), batch("llama")
-    calls = [functools.partial(forward, adapter), lx.bind(model, adapter)]
-    for call in (*calls, torch.compile(calls[0], backend="eager")):
+    mlp = model.model.layers[0].mlp
+    compiled = torch.compile(lx.functional(mlp), backend="eager")
+    for call in (
+        lambda: forward(adapter, **inputs),
+        lambda: lx.bind(model, adapter)(**inputs),
+        lambda: compiled(lx.init(mlp), torch.ones(1, 16)),
+    ):
         with pytest.raises(lx.UnsupportedError, match=r"_proj' is split by tensor parallelism"):
-            call(**inputs)
+            call()
     assert_near(forward(adapter, **inputs, enabled=False), start("llama")[0](**inputs))
     return True
 

@@ -98,11 +98,13 @@ class Refreshed:
     made. So each time, the copies inside it take those tensors over.
     """
 
-    def __init__(self, twin: nn.Module) -> None:
-        self._twin, self._inside = twin, list[Mirror]()
+    twin: nn.Module
+
+    def __init__(self) -> None:
+        self._inside: list[Mirror] = []
 
     def connect(self, mirrors: Mirrors) -> None:
-        pending: list[nn.Module | None] = [self._twin]
+        pending: list[nn.Module | None] = [self.twin]
         while pending:
             if (module := pending.pop()) is not None and id(module) in mirrors.modules:
                 self._inside.append(mirrors.modules[id(module)])
@@ -114,7 +116,7 @@ class Refreshed:
             for name, value in original.items():
                 if isinstance(value, Tensor):
                     copy[name] = before[name] = value
-        return self._twin
+        return self.twin
 
 
 def _same(first: Collection[object], second: Collection[object]) -> bool:

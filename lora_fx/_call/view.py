@@ -73,8 +73,13 @@ class View(Copier):
         return super().make(value)
 
     def _stand_in(self, wrapper: nn.Module, inner: str) -> nn.Module | None:
-        self._wrapped.append(Refreshed(self.follow(getattr(wrapper, inner))))
-        return STAND_IN.first(wrapper, self._wrapped[-1])
+        inside = Refreshed()
+        acting = STAND_IN.first(wrapper, inside)  # before those inside it: the outermost leads
+        if acting is not None:
+            self.copies[id(wrapper)] = acting
+            inside.twin = self.follow(getattr(wrapper, inner))
+            self._wrapped.append(inside)
+        return acting
 
     def _layer(self, module: nn.Module) -> Adapted | None:
         key = id(module)
