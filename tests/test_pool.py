@@ -229,15 +229,16 @@ def test_of_two_threads_that_need_each_others_slots_one_is_refused():
 
 def on_threads(*jobs):
     """Each job's result. One that hangs fails the test and does not hold up the process."""
-    results = []
-    threads = [threading.Thread(target=lambda j=j: results.append(j()), daemon=True) for j in jobs]
+    results = {}
+    calls = [lambda i=i: results.update({i: jobs[i]()}) for i in range(len(jobs))]
+    threads = [threading.Thread(target=call, daemon=True) for call in calls]
     deadline = time.monotonic() + 4 * PATIENCE
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(deadline - time.monotonic())
     assert len(results) == len(jobs)
-    return results
+    return [results[i] for i in range(len(jobs))]
 
 
 def test_names_are_data(tmp_path):

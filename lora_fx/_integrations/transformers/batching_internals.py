@@ -192,7 +192,9 @@ class _Scheduler(FIFOScheduler):
 
     def add_waiting_request(self, state: "RequestState") -> None:
         # The cache files blocks by id, so two requests with one id would read each other's.
-        if state.request_id in self.active_requests or state.request_id in self.waiting_requests:
+        forks = [f"{state.request_id}{_FORK}{i}" for i in range(state.num_children)]
+        taken = self.active_requests, self.waiting_requests
+        if any(name in names for name in (state.request_id, *forks) for names in taken):
             self.duplicates.append(state)
         else:
             super().add_waiting_request(state)
