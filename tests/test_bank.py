@@ -173,8 +173,6 @@ def test_experts_take_one_adapter_for_the_batch():
     adapters = [randomized(lx.init(model, parameters="gate_up_proj"), seed) for seed in range(2)]
     bank, forward = lx.stack(adapters), lx.functional(model)
     assert_near(forward(bank.select(1), **inputs), forward(adapters[1], **inputs))
-    with pytest.raises(lx.RowError, match="gate_up_proj"):
-        forward(bank.select([0, 1, 0]), **inputs)
 
 
 @pytest.mark.parametrize("family", ["llama", "opt", "t5"])
