@@ -57,6 +57,15 @@ def test_new_rows_outside_the_adapter_warn(family, save):
         save(tuned(resized(), tokens=[61, 62]), "tuned")
 
 
+def test_an_adapter_that_was_never_bound_warns_too():
+    classifier = stored(cls=T.AutoModelForSequenceClassification)
+    with pytest.warns(lx.LoraWarning, match="'score.weight' was newly made"):
+        lx.save(lx.init(classifier).clone(), "tuned")
+    with pytest.warns(lx.LoraWarning, match="new random rows"):
+        lx.save(lx.init(resized()), "tuned")
+    lx.save(lx.init(resized(), tokens=range(61, 64)), "tuned")
+
+
 def test_new_rows_of_a_model_that_has_no_files_warn():
     model = build("llama")
     model.resize_token_embeddings(64)

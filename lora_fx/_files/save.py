@@ -72,6 +72,7 @@ def save(
     """
     if not isinstance(folder, (str, os.PathLike)):
         raise OptionError(f"expected the path of a folder, got {type(folder).__name__}")
+    is_model = isinstance(adapter, nn.Module)
     shared = isinstance(adapter, nn.Module) and is_spread(adapter)
     held = adapter_of(adapter) if isinstance(adapter, nn.Module) else adapter
     if not isinstance(held, Adapter):
@@ -86,6 +87,9 @@ def save(
     if model is not None:
         require_fit(model, adapter)
         origin = describe(model, adapter, origin.full)
+    if origin.unsaved and not is_model:  # a bound model has warned of its base as it is now
+        title = "only the adapter is saved, so a reload on the original base will differ"
+        warnings.warn(listing(title, origin.unsaved), LoraWarning, stacklevel=2)
     with torch.no_grad():
         encoded = Encoded(with_one_rank_and_scale(adapter) if uniform else adapter, origin)
     if mesh is None and not shared:

@@ -10,6 +10,7 @@ from .._hooks import Hook
 from .._layers.rules import rule_of
 from .._value.entries import Entry, Replacement, untied
 from .._value.origin import Origin, Site
+from .fresh import fresh_tensors, left_out
 from .tree import owner, unwrap, walk
 
 # What a model's own library says of it as a whole: its name, class, family, task and heads.
@@ -38,12 +39,14 @@ def describe(model: nn.Module, entries: Mapping[str, Entry], full: Iterable[str]
     adapted = {*sites, *whole}
     lookalikes = [p for p in modules if p not in adapted and adapted.intersection(suffixes(p))]
     places = Counter(id(child) for m in model.modules() for child in m._modules.values())
+    unsaved = left_out(fresh_tensors(modules), entries)
     return replace(
         IDENTITY.first(unwrap(model)) or Origin(),
         sites=sites,
         full=whole,
         lookalikes=tuple(lookalikes),
         custom=tuple(custom),
+        unsaved=tuple(f"{key!r} {problem}" for key, problem in unsaved.items()),
         shared=tuple(key for key in sites if key in modules and places[id(modules[key])] > 1),
     )
 

@@ -28,6 +28,7 @@ class Origin:
     family: str | None = None  # the model's type, as its library names it
     custom: tuple[str, ...] = ()  # the adapted layers of a kind that lx.register added
     shared: tuple[str, ...] = ()  # the adapted layers that the model holds in two places
+    unsaved: tuple[str, ...] = ()  # what the base's files lack, and the adapter does too
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Origin)
@@ -49,4 +50,5 @@ def joined(origins: list[Origin]) -> Origin:
         family=next((o.family for o in origins if o.family), None),
         custom=tuple(sorted({path for o in origins for path in o.custom})),
         shared=tuple(sorted({path for o in origins for path in o.shared})),
+        unsaved=tuple(p for p in origins[0].unsaved if all(p in o.unsaved for o in origins)),
     )
