@@ -1,0 +1,77 @@
+"""An adapter on fused experts, in decoding and in training."""
+
+import copy
+import warnings
+
+import peft
+import torch
+import transformers
+
+import lora_fx as lx
+
+from .race import race, row
+from .training import gradients
+
+FLOOR = "base, eager"
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def _models(setting):
+    """A random Qwen3-MoE, the same with a PEFT adapter on its experts, and that adapter as ours."""
+    width, experts, inner = (32, 8, 16) if setting.quick else (512, 64, 192)
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=1000,
+        hidden_size=width,
+        num_hidden_layers=2,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        num_experts=experts,
+        num_experts_per_tok=4,
+        moe_intermediate_size=inner,
+        use_cache=False,
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(config, dtype=setting.dtype)
+    model = model.to(setting.device).eval().requires_grad_(False)
+    options = peft.LoraConfig(r=8, lora_alpha=16, target_modules=[], target_parameters=STACKS)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        wrapped = peft.get_peft_model(copy.deepcopy(model), options).eval()
+    for parameter in _trained(wrapped):
+        parameter.data.normal_(std=0.01)
+    return model, wrapped, lx.load(wrapped, model)
+
+
+def _trained(module):
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+@torch.no_grad()
+def _decoding(setting, model, wrapped, adapter):
+    ids, forward = setting.ids(1, 1), lx.functional(model)
+    contestants = {
+        FLOOR: lambda: model(ids)[0],
+        "ours": lambda: forward(adapter, ids)[0],
+        "PEFT": lambda: wrapped(ids)[0],
+    }
+    times = race(setting, contestants, [("ours", "PEFT")])
+    return row("Experts, 1 x 1, eager", times, "ours", FLOOR, ["PEFT"], 1.3)
+
+
+def _training(setting, model, wrapped, adapter):
+    """PEFT lays its factors out in another way, so only the input's gradients are compared."""
+    x = model.get_input_embeddings()(setting.ids(2, 128)).requires_grad_()
+    forward = lx.functional(model)
+    contestants = {
+        FLOOR: lambda: gradients(model(inputs_embeds=x), [x])[0],
+        "ours": lambda: gradients(forward(adapter, inputs_embeds=x), [x, *adapter.parameters()])[0],
+        "PEFT": lambda: gradients(wrapped(inputs_embeds=x), [x, *_trained(wrapped)])[0],
+    }
+    times = race(setting, contestants, [("ours", "PEFT")], seconds=20)
+    return row("Experts, training 2 x 128, eager", times, "ours", FLOOR, ["PEFT"], 1.4)
+
+
+def experts(setting):
+    models = _models(setting)
+    yield _decoding(setting, *models)
+    yield _training(setting, *models)

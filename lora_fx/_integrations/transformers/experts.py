@@ -1,0 +1,144 @@
+"""The forwards of transformers' fused experts, with an update beside each of their two products."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Protocol, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..._call.call import LAYER_CLASS
+from ..._call.experts import Experts
+from ..._layers.spans import FIRST, FOLDED
+from ..._model.row_axes import KNOWN_ROWS
+from ..._model.tree import plain_class
+from . import rows
+from .expert_kernels import pairs_for
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+# One that a user has registered may compute anything, so it is left to run on the dense stacks.
+_IMPLEMENTATIONS = (None, "eager", "auto", "batched_mm", "grouped_mm", "deepgemm", "sonicmoe")
+_ARGUMENTS = ("hidden_states", "top_k_index", "router_indices", "top_k_weights", "routing_weights")
+# What `expert_kernels` calls. A release that is too old to have them all keeps the dense stacks.
+_HELPERS = {"_batched_linear", "_grouped_mm", "_unsort", "_weighted_sum", "auto_experts_forward"}
+# These get only the text's tokens, or only the images', so rows have no equal shares in them.
+_SOME_TOKENS = ("Ernie4_5_VLMoeMoeExperts",)
+
+
+class _Module(Protocol):
+    """What `use_experts_implementation` asks of a class, and what it adds."""
+
+    config: "PreTrainedConfig"
+    num_experts: int
+    has_gate: bool
+    has_bias: bool
+    is_transposed: bool
+    has_post_expert_norm: bool
+    _is_expert_parallel: bool
+    act_fn: Callable[[Tensor], Tensor]
+
+    def _apply_gate(self, gate_up: Tensor) -> Tensor: ...
+
+    def _apply_post_expert_norm(self, y: Tensor, experts: Tensor) -> Tensor: ...
+
+
+def _in_order(args: tuple[object, ...], kwargs: Mapping[str, object]) -> list[Tensor]:
+    """The call's tensors, or none if it has an argument that is not known."""
+    given = [*args, *(kwargs[name] for name in _ARGUMENTS if name in kwargs)]
+    tensors = [value for value in given if isinstance(value, Tensor)]
+    return tensors if len(tensors) == len(args) + len(kwargs) else []
+
+
+class RoutedExperts(Experts):
+    """For a class that is decorated with `use_experts_implementation`."""
+
+    implementations: tuple[str | None, ...] = _IMPLEMENTATIONS
+
+    def _run(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        module, given = cast(_Module, self.module), _in_order(args, kwargs)
+        implementation = module.config._experts_implementation
+        up = "gate_up_proj" if module.has_gate else "up_proj"
+        is_known = len(given) == 3 and implementation in self.implementations
+        if not is_known or module._is_expert_parallel:
+            return super()._run(args, kwargs)
+        if not self._has_only_factors((up, "down_proj")):
+            return super()._run(args, kwargs)
+        x, chosen, weights = given
+        if x.shape[0] == 0:
+            return self.run_forward({}, args, kwargs)
+
+        pairs, spans = pairs_for(implementation, self.base, x, chosen), None
+        if self.route.extent is not None:
+            spans = pairs.tokens // (x.shape[0] // self._count_spans(x))
+        choice = self._choice_of_pairs(spans, pairs.experts, module.num_experts)
+
+        def project(name: str, x: Tensor) -> Tensor:
+            bias = self._stack(f"{name}_bias")[pairs.experts] if module.has_bias else None
+            y = pairs.linear(x, self._stack(name), bias, module.is_transposed)
+            return self._updated(name, x, y, choice)
+
+        y = project(up, x.index_select(0, pairs.tokens))
+        y = project("down_proj", module._apply_gate(y) if module.has_gate else module.act_fn(y))
+        if module.has_post_expert_norm:
+            y = module._apply_post_expert_norm(y, pairs.experts)
+        return pairs.summed(y, weights, x)
+
+
+class UsersRoutedExperts(RoutedExperts):
+    """Under "eager" a class from outside the library runs its own code, which may be anything."""
+
+    implementations = _IMPLEMENTATIONS[2:]
+
+
+class Llama4Experts(Experts):
+    """Every token goes through every expert, as (expert, token) folded into one axis.
+
+    The stacks are (expert, in, out), but the class does not say so, and so adapters for it have
+    `a` on the side of the output.
+    """
+
+    def _run(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        given = _in_order(args, kwargs)
+        if len(given) != 1 or not self._has_only_factors(("gate_up_proj", "down_proj")):
+            return super()._run(args, kwargs)
+        count = self._stack("down_proj").shape[0]
+        x = given[0].unflatten(0, (count, -1))
+        spans = self._count_spans(x[0])
+        pairs = torch.arange(count * spans, device=x.device)
+        choice = self._choice_of_pairs(pairs % spans, pairs // spans, count)
+
+        def project(name: str, x: Tensor) -> Tensor:
+            y = torch.bmm(x, self._stack(name))
+            x, by_pair = [t.reshape(count * spans, -1, t.shape[-1]) for t in (x, y)]
+            return self._updated(name, x, by_pair, choice, flipped=True).reshape(y.shape)
+
+        gate, up = project("gate_up_proj", x).chunk(2, -1)
+        return project("down_proj", up * cast(_Module, self.module).act_fn(gate)).flatten(0, 1)
+
+
+@LAYER_CLASS.register
+def _layer_class(cls: type) -> type[Experts] | None:
+    """Goes by the forward, so a subclass that brings its own is not taken for its parent."""
+    forward = getattr(cls, "forward", None)
+    if not inspect.isfunction(forward):
+        return None
+    home, is_stock = forward.__globals__, str(forward.__module__).startswith("transformers.")
+    if is_stock and forward.__qualname__ == "Llama4TextExperts.forward":
+        return Llama4Experts
+    if home.get("__name__") != "transformers.integrations.moe" or not home.keys() >= _HELPERS:
+        return None
+    interface = inspect.getclosurevars(forward).nonlocals.get("experts_interface")
+    if interface is not home["ALL_EXPERTS_FUNCTIONS"]:  # quantized experts have their own
+        return None
+    return RoutedExperts if is_stock else UsersRoutedExperts
+
+
+@KNOWN_ROWS.register  # after `rows`, whose answer for anything called "experts" this corrects
+def _folded_experts(modules: Mapping[str, nn.Module]) -> dict[str, str] | None:
+    """Fused experts get all the tokens of the block around them, one row after another."""
+    classes = {path: plain_class(m) for path, m in modules.items() if path.endswith(".experts")}
+    fused = [p for p, c in classes.items() if _layer_class(c) and c.__name__ not in _SOME_TOKENS]
+    known = rows._known_rows(modules) if fused else {}
+    return {path: FOLDED for path in fused if known.get(path.rpartition(".")[0]) == FIRST}
