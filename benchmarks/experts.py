@@ -12,7 +12,7 @@ import lora_fx as lx
 from .race import race, row
 from .training import gradients
 
-FLOOR = "base, eager"
+FLOOR = "eager base"
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
@@ -52,10 +52,10 @@ def _decoding(setting, model, wrapped, adapter):
     contestants = {
         FLOOR: lambda: model(ids)[0],
         "ours": lambda: forward(adapter, ids)[0],
-        "PEFT": lambda: wrapped(ids)[0],
+        "eager PEFT": lambda: wrapped(ids)[0],
     }
-    times = race(setting, contestants, [("ours", "PEFT")])
-    return row("Experts, 1 x 1, eager", times, "ours", FLOOR, ["PEFT"], 1.3)
+    times = race(setting, contestants, [("ours", "eager PEFT")])
+    return row("Experts, 1 x 1, eager", times, "ours", FLOOR, ["eager PEFT"], 1.3)
 
 
 def _training(setting, model, wrapped, adapter):
@@ -65,10 +65,10 @@ def _training(setting, model, wrapped, adapter):
     contestants = {
         FLOOR: lambda: gradients(model(inputs_embeds=x), [x])[0],
         "ours": lambda: gradients(forward(adapter, inputs_embeds=x), [x, *adapter.parameters()])[0],
-        "PEFT": lambda: gradients(wrapped(inputs_embeds=x), [x, *_trained(wrapped)])[0],
+        "eager PEFT": lambda: gradients(wrapped(inputs_embeds=x), [x, *_trained(wrapped)])[0],
     }
-    times = race(setting, contestants, [("ours", "PEFT")], seconds=20)
-    return row("Experts, training 2 x 128, eager", times, "ours", FLOOR, ["PEFT"], 1.4)
+    times = race(setting, contestants, [("ours", "eager PEFT")], seconds=20)
+    return row("Experts, training 2 x 128, eager", times, "ours", FLOOR, ["eager PEFT"], 1.4)
 
 
 def experts(setting):

@@ -4,14 +4,15 @@ import itertools
 
 import pytest
 import torch
+import transformers
 from scalars import compiled
-from test_peft import EXPERTS, peft_gradients, trained_with_peft
+from test_peft import peft_gradients, trained_with_peft
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers.integrations import moe
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
-from zoo import batch, build
+from zoo import DECODER, EXPERTS, batch, build
 
 import lora_fx as lx
 from lora_fx._check.compare import gradients
@@ -29,6 +30,7 @@ from lora_fx.testing import (
     randomized,
 )
 
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 FAMILIES = ["qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3"]
 IMPLEMENTATIONS = ["eager", "batched_mm", "grouped_mm", "auto"]
 EVERY_WAY = [*itertools.product(FAMILIES, IMPLEMENTATIONS[:3]), ("llama4", "eager")]
@@ -75,7 +77,7 @@ def test_scales_are_not_trained():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_against_peft(family, tmp_path):
     model = built(family)
-    wrapped = trained_with_peft(model, target_modules=["o_proj"], target_parameters=EXPERTS)
+    wrapped = trained_with_peft(model, target_modules=["o_proj"], target_parameters=STACKS)
     wrapped.save_pretrained(tmp_path)
     adapter = lx.load(tmp_path, model)
     assert list(adapter) == list(lx.init(model, "o_proj", experts=True))
@@ -303,3 +305,57 @@ def test_per_example_gradients_take_one_pass(family):
         loss = dense_model(model, adapter)(ids[row : row + 1]).logits.square().mean()
         expected = torch.autograd.grad(loss, list(adapter.parameters()))
         assert_near([t[row] for t in got.parameters()], expected)
+
+
+def test_pefts_all_linear_takes_the_router_too_and_may_differ_by_row():
+    model, inputs = built("qwen3_moe"), batch("qwen3_moe")
+    wrapped = trained_with_peft(model, target_modules="all-linear")
+    adapter = lx.load(wrapped, model)
+    assert list(adapter) == list(lx.init(model, experts=True, parameters="gate.weight"))
+    got = lx.functional(model)(lx.stack([adapter] * 2).select([1, -1, 0]), **inputs).logits
+    assert_near([got[::2], got[1]], [wrapped(**inputs).logits[::2], model(**inputs).logits[1]])
+
+
+def test_a_class_that_is_not_known_stays_right():
+    config = transformers.JetMoeConfig(**DECODER | EXPERTS, kv_channels=4)
+    model = transformers.JetMoeForCausalLM(config).eval().requires_grad_(False)
+    check_dense(Case(model, adapters_for(model, rank=2)[0], (), batch("jetmoe")))
+
+
+def test_experts_that_get_only_some_of_the_tokens_refuse_rows():
+    """Four of the six tokens are text. That is a multiple of the rows, but they have 3 and 1."""
+    config = transformers.Ernie4_5_VLMoeTextConfig(
+        **DECODER | {"hidden_size": 32},
+        moe_intermediate_size=[8, 4],
+        moe_num_experts=4,
+        moe_k=2,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]},
+    )
+    model = transformers.Ernie4_5_VLMoeTextModel(config).eval().requires_grad_(False)
+    adapters, inputs = adapters_for(model, 2), batch("ernie", 2, 3)
+    inputs["moe_mm_token_type_ids"] = torch.tensor([[0, 0, 0], [0, 1, 1]])
+    check_dense(Case(model, adapters[0], (), inputs))
+    with pytest.raises(lx.RowError, match="equal shares"):
+        lx.functional(model)(lx.stack(adapters).select([0, 1]), **inputs)
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS[:3])
+def test_torch_func(implementation):
+    model, inputs = built("mixtral", implementation), batch("mixtral")
+    (adapter,), forward = adapters_for(model), lx.functional(model)
+    got = torch.func.grad(lambda a: forward(a, **inputs).logits.std())(adapter)
+    loss = dense_model(model, adapter)(**inputs).logits.std()
+    assert_near(list(got.parameters()), torch.autograd.grad(loss, list(adapter.parameters())))
+
+
+@pytest.mark.parametrize("implementation", ["batched_mm", "grouped_mm"])
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_call_never_waits_for_the_device(implementation, tokens):
+    """A tensor on the meta device has no values, so waiting for one raises."""
+    experts = built("gpt_oss", implementation).model.layers[0].mlp.experts
+    bank = lx.stack([a.to("meta") for a in adapters_for(experts, 3, rank=8)])
+    forward = lx.functional(experts.to("meta", torch.bfloat16), row_axis=0)
+    x = torch.empty(tokens, 16, dtype=torch.bfloat16, device="meta")
+    chosen = torch.empty(tokens, 2, dtype=torch.long, device="meta")
+    y = forward(bank.select(torch.arange(tokens) % 3), x, chosen, x[:, :2])
+    assert (y.shape, y.dtype, y.requires_grad) == (x.shape, x.dtype, True)
