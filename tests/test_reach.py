@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -152,11 +152,18 @@ def test_a_helper_that_is_added_or_replaced_after_the_first_call_is_followed():
 
 
 @pytest.mark.parametrize("entry", ENTRIES[:2])
-def test_a_weight_that_was_taken_beforehand(entry):
+@pytest.mark.parametrize("backend", [None, "eager"])
+@pytest.mark.parametrize("hold", [Box, lambda weight: SimpleNamespace(item=weight), "closure"])
+def test_a_weight_that_was_taken_beforehand(hold, backend, entry):
     model = Wrapper(lambda m, x: F.linear(x, m.helper.item), fc=unit())
-    model.helper = Box(model.fc.weight)
+    weight = model.fc.weight
+    if hold == "closure":
+        model.run = lambda _, x: F.linear(x, weight)
+    else:
+        model.helper = hold(weight)
+    run = adapted(entry, model, P("fc"))
     with pytest.raises(lx.UnsupportedError, match="'fc' ran in place"):
-        adapted(entry, model, P("fc"))(one())
+        (torch.compile(run, backend=backend) if backend else run)(one())
     assert (lx.merge(model, P("fc"))(one()).item(), model(one()).item()) == (3, 1)
 
 

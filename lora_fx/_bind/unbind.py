@@ -12,7 +12,7 @@ from .._model.tree import SLOTS, is_spread, unwrap
 from .bind import methods_held
 from .bound import Bound
 from .call import as_given
-from .entrance import Entrance, is_entering
+from .entrance import Entrance
 
 
 @UNBIND.register
@@ -25,6 +25,7 @@ def unbind(model: nn.Module) -> tuple[nn.Module, object]:
             "and merge that into the plain model"
         )
     plain = owned_copy(bound, requires_grad=lambda _: False)
+    held = [m for m in methods_held(plain) if _is_from_its_class(m)]
     for module in [m for m in plain.modules() if isinstance(m, Entrance)]:
         state = vars(module)
         module._modules.pop(SLOTS, None)
@@ -33,6 +34,11 @@ def unbind(model: nn.Module) -> tuple[nn.Module, object]:
         if "forward" in state:
             state["forward"] = as_given(state["forward"])
         module.__class__ = module._lora_fx_class  # type: ignore[assignment]
-    held = [method for method in methods_held(plain) if is_entering(method.__func__)]
-    unwrapped = {id(m): MethodType(vars(m.__func__)["__wrapped__"], m.__self__) for m in held}
-    return redirect(plain, unwrapped, in_place=True), bound.adapter
+    methods = {id(m): MethodType(getattr(type(m.__self__), m.__name__), m.__self__) for m in held}
+    return redirect(plain, methods, in_place=True), bound.adapter
+
+
+def _is_from_its_class(method: MethodType) -> bool:
+    module, name = method.__self__, getattr(method, "__name__", "")
+    is_ours = isinstance(module, Entrance) and hasattr(module._lora_fx_class, name)
+    return is_ours and method.__func__ is getattr(type(module), name)

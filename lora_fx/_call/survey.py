@@ -47,6 +47,7 @@ class Survey:
         modules |= {f"{path}, in the base": originals[path] for path in paths if path in originals}
         exposure = Exposure(references, modules)
         self.is_exposed = bool(exposure.ways)
+        self.holds_weights = exposure.holds_weights
         self.handed_on = exposure.handed_on
         self.is_sharded = is_spread(call.model)
         for target in () if self.is_sharded or call.route is None else targets:
@@ -63,7 +64,7 @@ class Survey:
             return False
         if is_compiled or self.has_compiled_parts:
             # An audit runs the call uncompiled, so it takes a reason, and happens once.
-            return self._is_due and (self.is_exposed or call.plan.suspected)
+            return self._is_due and (self.is_exposed or self.holds_weights or call.plan.suspected)
         return self._is_due or self.is_exposed
 
     def note_reach(self, reached: set[str], was_audited: bool) -> None:

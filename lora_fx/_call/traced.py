@@ -11,9 +11,9 @@ from torch import nn
 
 from .._errors import UnsupportedError
 from .._hooks import Hook
-from .._model.exposure import Exposure
+from .._model.exposure import Exposure, weight_holders
 from .._model.references import References, leads_to
-from .._model.tree import plain_class
+from .._model.tree import plain_class, walk
 from .._torch.dynamo import Trace, ask_while_tracing, forget_new_tensors, overlay
 from .call import ADAPTED, Call, refuse_bypass, refuse_second_adapter, warn_unreached
 from .lazy import Adapted, LazyTensor, traced_lazy
@@ -73,13 +73,24 @@ def finish_trace(call: Call, layers: list[Adapted]) -> None:
             forget_new_tensors(layer.base)
     if (path := call.check_originals(before=False)) is not None:
         refuse_bypass(path)
+    if layers and (path := ask_while_tracing(_weight_taken_beforehand, call.model)) is not None:
+        refuse_bypass(path)  # which breaks the graph, so that an audit gets to decide
     if layers and not call.path:
         ask_while_tracing(_warn_if_unreached, call.plan)
 
 
 def _begin(trace: Trace, _: Plan) -> str | None:
     trace.notes.pop("reached", None)
-    return "twice" if trace.is_overlaid_twice(ADAPTED) else None
+    adapted = trace.overlaid(ADAPTED)
+    return "twice" if len(set(map(id, adapted))) < len(adapted) else None
+
+
+def _weight_taken_beforehand(trace: Trace, model: nn.Module) -> str | None:
+    """An overlay covers every way to a layer, but not a reference to the weight alone."""
+    adapted, references = set(map(id, trace.overlaid(ADAPTED))), References([model])
+    layers = {path: module for path, module in walk(model) if id(module) in adapted}
+    holders = weight_holders(references, layers).items()
+    return next((path for key, path in holders if trace.has_met(references.objects[key])), None)
 
 
 def _warn_if_unreached(trace: Trace, plan: Plan) -> None:

@@ -92,11 +92,27 @@ def _is_trusted(value: object) -> bool:
     return name.partition(".")[0] in _TRUSTED
 
 
+def weight_holders(references: References, layers: Mapping[str, nn.Module]) -> dict[int, str]:
+    """The ids of what keeps a weight of one of the layers, other than a module's own table."""
+    modules = [value for value in references.objects.values() if isinstance(value, nn.Module)]
+    tables = {id(module._parameters) for module in modules}
+    found = {}
+    for path, layer in layers.items():
+        for weight in [p for p in layer._parameters.values() if p is not None and p.ndim > 1]:
+            for holder in set(references.holders(id(weight))) - tables:
+                value = references.objects[holder]  # perhaps only the attribute dict of its owner
+                owners = [references.objects[key] for key in references.holders(holder)]
+                above = [id(owner) for owner in owners if getattr(owner, "__dict__", None) is value]
+                found |= dict.fromkeys([holder, *above], path)
+    return found
+
+
 class Exposure:
     """`ways` describes each way to one of `layers` that a copy of the model would not follow."""
 
     def __init__(self, references: References, layers: Mapping[str, nn.Module]) -> None:
         stuck = [value for value in references.objects.values() if not can_copy(type(value))]
+        self.holds_weights = bool(weight_holders(references, layers))
         reading = _Reading(references)
         named = reading.found
         starts = {key: f"the global or class attribute {name!r}" for key, name in named.items()}

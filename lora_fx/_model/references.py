@@ -130,6 +130,10 @@ class References:
                 self._holders[id(held)].append(key)
                 pending.append(held)
 
+    def holders(self, key: int) -> list[int]:
+        """The ids of the objects that hold this one directly."""
+        return self._holders.get(key, [])
+
     def leading_to(self, targets: Iterable[int], *, copyable: bool) -> set[int]:
         """The ids of the targets and of all that leads to one: if told, by copyable steps only."""
         found = set(targets)

@@ -64,10 +64,10 @@ class Trace:
         """Whether the traced code has used this very object so far."""
         return value in self.output.side_effects
 
-    def is_overlaid_twice(self, name: str) -> bool:
-        """Whether one object has two overlays of this attribute."""
-        targets = [id(found[0]) for group in self.overlays for found in group if found[1] == name]
-        return len(set(targets)) < len(targets)
+    def overlaid(self, name: str) -> list[object]:
+        """The real objects that have an overlay of this attribute, once for each overlay."""
+        found = [entry[0] for group in self.overlays for entry in group if entry[1] == name]
+        return [vars(target)["value"] for target in found]
 
     def is_in_autograd_function(self) -> bool:
         tracers = self.output.tracers
