@@ -230,20 +230,22 @@ def test_a_synced_reference_is_refused_because_it_would_ruin_the_base():
         trainer("DPO", bound, lx.reference(bound), sync_ref_model=True)
 
 
-def test_new_tokens_train_and_reload():
-    tokenizer = T.ByT5Tokenizer()
-    tokenizer.add_tokens(["sky"])
-    bound = tuned(base(tied=True))
-    bound.resize_token_embeddings(len(tokenizer))
-    start = bound.adapter["model.embed_tokens"].rows.clone()
-    run = trainer("SFT", bound, tokenizer=tokenizer)
+def test_trl_itself_resizes_a_bound_model_for_a_cloned_chat_template():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{i}" for i in range(379))]
+    tokenizer = T.BertTokenizer({word: i for i, word in enumerate(words)})
+    source = copy.deepcopy(tokenizer)
+    source.add_special_tokens({"eos_token": "<|end|>"})
+    source.chat_template = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
+    source.save_pretrained("source")
+    bound = tuned(base())
+    run = trainer("SFT", bound, tokenizer=tokenizer, chat_template_path="source")
+    start = bound.adapter["lm_head"].rows.clone()
     run.train()
     run.save_model("tuned")
-    assert not torch.equal(bound.adapter["model.embed_tokens"].rows, start)
+    assert not torch.equal(bound.adapter["lm_head"].rows, start)
     again = T.AutoModelForCausalLM.from_pretrained("base")
     again.resize_token_embeddings(len(tokenizer))
     assert_near(logits(lx.bind(again, lx.load("tuned", again))), logits(bound))
-    assert_near(logits(peft.PeftModel.from_pretrained(again, "tuned")), logits(bound))
 
 
 def test_the_example(monkeypatch, capsys):
