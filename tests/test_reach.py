@@ -192,8 +192,8 @@ def test_an_unchanged_model_is_searched_and_audited_once(entry):
     call = adapted(entry, model, P("block.fc"))
     with counting() as counts:
         for _ in range(5):
-            kept.append(call(one()))  # each holds its view
-        assert counts() == (1, 1)
+            kept += [call(one()), call(one(), enabled=False).detach()]  # the first holds its view
+        assert counts() == (1 + (entry == "bind"), 1)  # a bound model has a view when off too
 
 
 @pytest.mark.parametrize("entry", ENTRIES[:2])

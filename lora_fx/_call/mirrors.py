@@ -51,14 +51,14 @@ class Mirrors:
         """
         # A module's last key is one of ours, so a change of its keys also moves its values.
         changed = [
-            (mirror, key in self.replacing)
-            for key, mirror in self.modules.items()
-            if not _same(mirror[1].values(), mirror[2].values())
+            ((original, copy, before), key in self.replacing)
+            for key, (original, copy, before) in self.modules.items()
+            if len(copy) != len(before) or not all(map(is_, copy.values(), before.values()))
         ]
         changed += [
             ((original, copy, before), False)
             for original, copy, before in self._dicts
-            if not (_same(copy.values(), before.values()) and _same(copy, before))
+            if (copy or before) and not _same([*copy, *copy.values()], [*before, *before.values()])
         ]
         others = [pair for *pair, items in self._others if not _same(_items(pair[1]), items)]
         if not changed and not others:

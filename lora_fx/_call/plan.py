@@ -32,8 +32,8 @@ class Plan:
         self.packed = tuple(p for p, m in modules.items() if saves_unpacked_weight(m))
         # The paths of each module that has several.
         self.shared = tuple(tuple(names) for names in paths.values() if len(names) > 1)
-        # By the path at which a call enters, and the paths that it adapts.
-        self.surveys: dict[tuple[str, tuple[str, ...]], Survey] = {}
+        # By the path at which a call enters, whether it is off, and the paths that it adapts.
+        self.surveys: dict[tuple[str, bool, tuple[str, ...]], Survey] = {}
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "surveys": {}}  # they hold ids, which mean nothing in a copy

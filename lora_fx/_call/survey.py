@@ -81,7 +81,7 @@ def surveyed_view(call: Call, is_compiled: bool) -> tuple[View, Survey, Audit | 
     """The call's view, from a survey that is true of the model as it is now. Hold `COUNTING`."""
     plan, lean = call.plan, call.route is not None and call.route.wants_gradients and not call.path
     targets = call.targets(plan.packed if lean else ())
-    key = call.path, tuple([target.path for target in targets])
+    key = call.path, call.route is None, tuple([target.path for target in targets])
     survey = plan.surveys.get(key)
     while True:
         if survey is None:

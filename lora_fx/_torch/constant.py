@@ -29,13 +29,13 @@ def class_constant(fn: Callable[[type], R]) -> Callable[[type], R]:
 
     A parametrized layer has a class of its own, and that class holds the layer.
     """
-    known: weakref.WeakKeyDictionary[type, R] = weakref.WeakKeyDictionary()
+    known: dict[int, R] = {}  # by id, as a WeakKeyDictionary is too slow for a call's every layer
 
     def call(cls: type) -> R:
-        try:
-            return known[cls]
-        except KeyError:
-            return known.setdefault(cls, fn(cls))
+        if id(cls) not in known:
+            known[id(cls)] = fn(cls)
+            weakref.finalize(cls, known.pop, id(cls), None).atexit = False
+        return known[id(cls)]
 
     call.__name__, call.__doc__ = fn.__name__, fn.__doc__
     vars(call)["cache_clear"] = known.clear
