@@ -4,6 +4,7 @@ from ._bind.bind import bind
 from ._bind.reference import reference
 from ._bind.slots import Slots
 from ._call.blocks import compile_blocks
+from ._call.exportable import exportable
 from ._call.functional import functional
 from ._check.check import Report, check
 from ._distributed.distribute import TrainingState, distribute
@@ -68,6 +69,7 @@ __all__ = [
     "compile_blocks",
     "continuous_batching",
     "distribute",
+    "exportable",
     "functional",
     "gather",
     "init",

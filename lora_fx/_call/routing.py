@@ -108,7 +108,10 @@ def _chosen(selection: Selection | None, on: Tensor | None) -> Route:
         on = None if on is None else on.unsqueeze(-1)
     elif ids.ndim:
         ids = _spread(ids, shape).flatten()
-    on = ids >= 0 if on is None else (ids >= 0) & on
+    in_bank = ids >= 0
+    if torch.compiler.is_exporting():  # a runtime such as ONNX's drops the assertion
+        in_bank = in_bank & (ids < slots)
+    on = in_bank if on is None else in_bank & on
     if strength is not None:  # else a NaN in the slot that stands in would reach its gradient
         strength = torch.where(on, strength, 0)
     ids = ids.clamp(0, slots - 1)  # never read out of bounds, even before the assertion

@@ -52,6 +52,8 @@ def choose_form(x: Tensor, stacks: Sequence[Tensor], choice: Choice, whole: bool
         return "grouped" if 2 * choice.groups(slots).used.numel() <= picks else "lookup"
     if statically_known_true(picks <= slots):
         return "lookup"
+    if is_exporting() and torch.onnx.is_in_onnx_export():
+        return "lookup"  # ONNX has no stable sort and no searchsorted
     narrow = x.device.type != "cpu" and statically_known_true(slots * stacks[0].shape[1] <= _NARROW)
     return "mask" if may_mask and narrow else "blocks"
 
