@@ -45,7 +45,7 @@ class Audit(TorchFunctionMode):
     """
 
     def __init__(self, call: Call, targets: Sequence[Target]) -> None:
-        """It keeps only ids: the survey of another thread's call counts references."""
+        """It keeps only the ids of modules: the survey of another thread's call counts references."""
         super().__init__()
         model, originals = call.model, call.originals()
         watched = [(call.facts(target).path, target.module) for target in targets]
@@ -55,6 +55,8 @@ class Audit(TorchFunctionMode):
         owners = Counter(id(p) for module in model.modules() for p in module._parameters.values())
         tied = {p for p, m in watched if any(owners[id(w)] > 1 for w in _weights(m))}
         self._weights = {id(w): p for p, m in watched if p not in tied for w in _weights(m)}
+        # An offloading hook drops a layer's Parameter, and another layer's could then take its id.
+        self._kept = [weight for _, module in watched for weight in _weights(module)]
         self._is_running = False
 
     def __enter__(self) -> "Audit":
