@@ -45,7 +45,7 @@ class Audit(TorchFunctionMode):
     """
 
     def __init__(self, call: Call, targets: Sequence[Target]) -> None:
-        """It keeps only the ids of modules: the survey of another thread's call counts references."""
+        """It keeps only the ids of modules, as another thread's survey counts references."""
         super().__init__()
         model, originals = call.model, call.originals()
         watched = [(call.facts(target).path, target.module) for target in targets]

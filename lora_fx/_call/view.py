@@ -14,7 +14,7 @@ from torch import nn
 from .._errors import MismatchError
 from .._hooks import Hook
 from .._model.copies import Copier, alias, redirect, shallow
-from .._model.references import caches_of
+from .._model.references import caches_of, can_copy
 from .._model.tree import SLOTS, plain_class, unwrap, wrapped_child
 from .._torch.dynamo import never_a_graph, uncompiled
 from .call import ADAPTED, IN_VIEW, Call, Target, refuse_second_adapter
@@ -53,11 +53,12 @@ class View(Copier):
     # Building.
 
     def make(self, value: object) -> object:
-        if id(value) in self._survey.held:
-            module = cast(nn.Module, value)
-            inner = wrapped_child(module) if len(module._modules) == 1 else None
-            acting = None if inner is None else self._stand_in(module, inner)
-            return self._copy_module(module) if acting is None else acting
+        if isinstance(value, nn.Module) and id(value) in self._survey.held:
+            inner = wrapped_child(value) if len(value._modules) == 1 else None
+            acting = None if inner is None else self._stand_in(value, inner)
+            return self._copy_module(value) if acting is None else acting
+        if not can_copy(type(value)):  # it has taken the id of an object that the survey saw
+            return value
         if type(value) is MethodType and id(value.__self__) in self._targets:
             # A hook library keeps the layer's own forward and calls it once the weights are loaded.
             module = cast(nn.Module, value.__self__)
