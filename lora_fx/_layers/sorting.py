@@ -24,7 +24,7 @@ def into_blocks(ids: Tensor, on: Tensor | None, slots: int, few_copies: bool = F
     else:
         many = statically_known_true(count > 512 * slots)
         size = 64 if many else 4 if statically_known_true(count <= 8 * slots) else 16
-        blocks = count // size + torch.sym_min(count, slots + 1)  # each key may leave one part full
+        blocks = count // size + min(count, slots + 1)  # each key may leave one part full
     turn = (torch.arange(count, device=ids.device) - torch.searchsorted(keys, keys)) % size
     block = (turn == 0).cumsum(0) - 1
     seats = block * size + turn
