@@ -20,7 +20,7 @@ from .._model.fit import require_fit
 from .._model.owned import owned_copy
 from .._model.references import References
 from .._model.row_axes import RowAxis
-from .._model.tree import SLOTS, Modules, is_spread, owner, unwrap, walk
+from .._model.tree import SLOTS, Modules, as_module, is_spread, owner, unwrap, walk
 from .._torch.modules import COMPILED
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Tied, unpack
@@ -34,19 +34,22 @@ from .slots import Slots, as_parameters
 ROOT_MIXIN: Hook[[type], type] = Hook()
 # The same for any module inside a bound model that is adapted or above an adapted layer.
 INNER_MIXIN: Hook[[type], type] = Hook()
+# For an object that holds several models and is no module: a new one, with those bound.
+BIND_PARTS: Hook[[object, Value, RowAxis], object] = Hook()
 
 
-def bind(model: nn.Module, adapter: Value, *, row_axis: RowAxis = None) -> Any:
+def bind(model: object, adapter: Value, *, row_axis: RowAxis = None) -> Any:
     """A new module that runs a model with an adapter, for code that wants an `nn.Module`.
 
     Args:
-        model: The base. It is not changed, and shares only its storage with the result.
+        model: The base, or a pipeline. It is not changed, and shares only storage with the result.
         adapter: An `Adapter`, a selection from a bank, or None. It too shares its storage.
         row_axis: As for `lx.functional`.
 
     Returns:
         A module of the model's class in which only the adapter is trainable. It has `.adapter`,
-        and its call, its submodules and `generate` take `enabled=`.
+        and its call, its submodules and `generate` take `enabled=`. For a pipeline, a new
+        pipeline with `.adapter`, whose call takes `enabled=`.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 3)).requires_grad_(False)
@@ -57,6 +60,10 @@ def bind(model: nn.Module, adapter: Value, *, row_axis: RowAxis = None) -> Any:
         True
     """
     require_value(adapter)
+    if not isinstance(model, nn.Module):
+        if (whole := BIND_PARTS.first(model, adapter, row_axis)) is not None:
+            return whole
+        model = as_module(model)  # raises
     originals = dict(walk(model))
     if is_spread(model):
         raise UnsupportedError(

@@ -18,7 +18,7 @@ from .reading import Json
 from .replaced import TASK_HEADS
 from .source import FORMAT
 
-_PREFIX = "base_model.model"
+PREFIX = "base_model.model"
 T = TypeVar("T")
 
 
@@ -109,7 +109,7 @@ class Encoded:
 
     def _put(self, path: str, name: str, tensor: Tensor) -> None:
         own = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        self.tensors[join(_PREFIX, path, name)] = own
+        self.tensors[join(PREFIX, path, name)] = own
 
     def _stored_path(self, key: str) -> str:
         site, (above, _, last) = self.sites[key], key.rpartition(".")

@@ -143,11 +143,11 @@ def _with_config(found: Found, weights: Weights) -> Source:
     return source
 
 
-def is_ours(path: Path | None) -> bool:
+def is_ours(path: Path | None, mark: str = "lora_fx") -> bool:
     """Whether `lx.save` wrote these weights."""
     if path is not None:
         with suppress(FileError), open_weights(path) as weights:
-            return "lora_fx" in weights.metadata
+            return mark in weights.metadata
     return False
 
 

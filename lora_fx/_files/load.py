@@ -13,7 +13,8 @@ from .._layers.rules import rule_of
 from .._model import fit
 from .._model.describe import describe, prefixes, suffixes
 from .._model.init import ties
-from .._model.tree import Modules, join, owner, unwrap, walk
+from .._model.parts import entries_of_whole
+from .._model.tree import Modules, as_module, join, owner, unwrap, walk
 from .._model.values import tied_to
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Factors, Tied, Tokens, follow, map_tensors, tensors_of
@@ -26,12 +27,12 @@ from .names import Names, Rename
 from .patterns import first_matches
 from .reading import Json
 from .replaced import ReplacedReader
-from .source import LIVE_ADAPTER, Source, in_peft_spelling, own_entries
+from .source import LIVE_ADAPTER, PARTS, Source, in_peft_spelling, own_entries
 
 
 def load(
     source: str | os.PathLike[str] | Mapping[str, Tensor] | nn.Module,
-    model: nn.Module | None = None,
+    model: object = None,
     *,
     filename: str | None = None,
     subfolder: str | None = None,
@@ -46,7 +47,7 @@ def load(
 
     Args:
         source: A folder, a weights file, a hub name, a state dict or a `PeftModel`.
-        model: The model that the adapter is for. It is not changed. A `PeftModel` needs none.
+        model: The model or pipeline that it is for. It is not changed. A `PeftModel` needs none.
         filename: The weights file in the folder or repository, if it has an unusual name.
         subfolder: The folder inside `source`. For a `PeftModel`, the adapter's name.
         revision: The branch, tag or commit on the hub.
@@ -70,6 +71,7 @@ def load(
     for name, text in (("filename", filename), ("subfolder", subfolder), ("revision", revision)):
         if not isinstance(text, str | os.PathLike | None):
             raise OptionError(f"{name} must be a string, got {type(text).__name__}")
+    model = None if model is None else as_module(model)
     if isinstance(source, (str, os.PathLike)) and model is not None:
         stored = open_source(
             source, revision=revision, subfolder=subfolder, filename=filename, token=token
@@ -86,8 +88,19 @@ def load(
         raise OptionError(
             "expected lx.load(folder, file, hub name or state dict, model), or a PeftModel"
         )
-    stored = in_peft_spelling(stored, dict(walk(model)), component)
-    return fitted(stored, model, rename, alpha, [ignore] if isinstance(ignore, str) else ignore)
+    ignore = [ignore] if isinstance(ignore, str) else ignore
+    sources = PARTS.first(stored, model, component)
+    if sources is None:
+        stored = in_peft_spelling(stored, dict(walk(model)), component)
+        return fitted(stored, model, rename, alpha, ignore)
+    stored.tensors = {}
+    parts = {
+        name: fitted(own, model.get_submodule(name), rename, alpha, ignore)
+        for name, own in sources.items()
+    }
+    entries = entries_of_whole(parts)
+    full = [join(name, path) for name, part in parts.items() for path in part.origin.full]
+    return Adapter(entries, origin=describe(model, entries, full))
 
 
 def _refuse_for(what: str, **options: object) -> None:
@@ -104,7 +117,7 @@ def fitted(
     stored.tensors.clear()
     modules = dict(walk(model))
     paths = [*map(contents.path, contents.layers), *contents.plain, *contents.tokens]
-    names = Names(modules, rename, paths)
+    names = Names(modules, rename, paths, stored.root)
     options = _own_options(own or {}, names, stored.label)
     declared = {key: o.trained for key, o in options.items() if o.trained is not None}
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._errors import OptionError
 from .._hooks import Hook
 from .._model.fit import Missing
-from .._model.tree import Modules, owner
+from .._model.tree import Modules, is_under, owner
 from .._torch.modules import WRAPPED
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
@@ -52,10 +52,12 @@ def without_wrappers(key: str) -> str:
 class Names:
     """Call it with a path of the file. `stored` gives all of those, to tell the file's age by."""
 
-    def __init__(self, modules: Modules, rename: Rename, stored: Iterable[str]) -> None:
+    def __init__(
+        self, modules: Modules, rename: Rename, stored: Iterable[str], root: str = ""
+    ) -> None:
         if not (rename is None or callable(rename) or isinstance(rename, Mapping)):
             raise OptionError(f"rename must map old names to new, or be a function: {rename!r}")
-        self.modules, self.rename = modules, rename
+        self.modules, self.rename, self.root = modules, rename, root
         self.missing = Missing(modules)
         self.renamed = False
         paths = sorted(map(self._unwrapped, map(self._asked, stored)))
@@ -90,6 +92,8 @@ class Names:
         return path if self.exists(path) else re.sub(r"^(module\.)+", "", path)
 
     def _asked(self, path: str) -> str:
+        if self.root and is_under(path, self.root):
+            path = path[len(self.root) + 1 :]
         if callable(self.rename):
             return self.rename(path)
         for old, new in (self.rename or {}).items():

@@ -6,13 +6,13 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from torch import Tensor, nn
 from torch import distributed as dist
-from torch import nn
 
 from .._bind.saving import adapter_of
 from .._distributed.gather import gather, is_distributed
@@ -20,7 +20,7 @@ from .._errors import FileError, LoraWarning, OptionError, listing
 from .._hooks import Hook
 from .._model.describe import describe
 from .._model.fit import require_fit
-from .._model.tree import is_spread
+from .._model.tree import as_module, is_spread
 from .._value.adapter import Adapter
 from .._value.entries import Tokens
 from .._value.origin import Origin
@@ -35,6 +35,21 @@ from .uniform import with_one_rank_and_scale
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
+
+class OtherFormat(NamedTuple):
+    """The adapter as one safetensors file, for a library that does not read PEFT's."""
+
+    reader: str
+    name: str
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+    problems: list[str]  # why that library could not run it. With any, no file is written
+
+
+OTHER_FORMAT: Hook[[Encoded], OtherFormat] = Hook()
+_COPY_MARK = "lora_fx_copy"  # in the header of such a file
+# The adapter of a bound object that is no module.
+BOUND_ADAPTER: Hook[[object], object] = Hook()
 # Text files to put beside an adapter, by name, where the folder has none of that name.
 COMPANIONS: Hook[[Origin], Mapping[str, str]] = Hook()
 # Why PEFT cannot run files that are in its format, and that other readers may be able to.
@@ -42,19 +57,20 @@ READER_PROBLEMS: Hook[[Encoded], Sequence[str]] = Hook()
 
 
 def save(
-    adapter: Adapter | nn.Module,
+    adapter: object,
     folder: str | os.PathLike[str],
     *,
-    model: nn.Module | None = None,
+    model: object = None,
     uniform: bool = False,
 ) -> None:
     """Write `adapter_config.json` and `adapter_model.safetensors`, replacing both or neither.
 
-    Other files in the folder stay as they are. It warns if PEFT could not run the result.
+    For a diffusion pipeline or its denoiser, it also writes `pytorch_lora_weights.safetensors`.
+    Other files in the folder stay as they are. It warns if PEFT or diffusers could not run it.
 
     Args:
-        adapter: An adapter, or a bound model, which may be wrapped or compiled. If it is sharded,
-            every rank must make this call.
+        adapter: An adapter, a bound pipeline, or a bound model, which may be wrapped or compiled.
+            If it is sharded, every rank must make this call.
         folder: Where to write. It is made if need be.
         model: The adapter's model. Needed only for an adapter that was built by hand, on anything
             but linear layers.
@@ -74,7 +90,8 @@ def save(
         raise OptionError(f"expected the path of a folder, got {type(folder).__name__}")
     is_model = isinstance(adapter, nn.Module)
     shared = isinstance(adapter, nn.Module) and is_spread(adapter)
-    held = adapter_of(adapter) if isinstance(adapter, nn.Module) else adapter
+    held = adapter_of(adapter) if isinstance(adapter, nn.Module) else BOUND_ADAPTER.first(adapter)
+    held = adapter if held is None and not isinstance(adapter, nn.Module) else held
     if not isinstance(held, Adapter):
         raise OptionError(
             f"expected an lx.Adapter or a model bound to one, got {type(held).__name__}; "
@@ -85,6 +102,7 @@ def save(
         adapter = gather(held)
     origin = adapter.origin
     if model is not None:
+        model = as_module(model)
         require_fit(model, adapter)
         origin = describe(model, adapter, origin.full)
     if origin.unsaved and not is_model:  # a bound model has warned of its base as it is now
@@ -105,19 +123,38 @@ def write(encoded: Encoded, folder: Path) -> None:
         raise FileError(listing("not saving what lx.load would refuse", problems))
     metadata = {"format": "pt", "lora_fx": json.dumps(encoded.own | {"config": digest(config)})}
     folder = Path(os.path.expanduser(folder))  # Path.expanduser raises for an unknown user
+    others = OTHER_FORMAT.each(encoded)
     try:
         with writing_to(folder):
             _keep_config_of_pickles(folder)
             _write_companions(encoded.origin, folder)
             replace_pair(folder, config, lambda path: save_file(encoded.tensors, path, metadata))
+            for other in others:
+                _write_other(other, folder)
     except (OSError, SafetensorError) as error:
         raise FileError(
             f"cannot save to {folder}; any adapter there is unchanged: {error}"
         ) from error
+    for other in others:
+        if other.problems:
+            title = f"saved, and lx.load opens it; but {other.reader} cannot load this adapter"
+            warnings.warn(listing(title, other.problems), LoraWarning, stacklevel=3)
     refused = [*encoded.obstacles, *(p for found in READER_PROBLEMS.each(encoded) for p in found)]
     if refused:
         title = "saved, and lx.load opens it; but PEFT will refuse this adapter or run it wrongly"
         warnings.warn(listing(title, refused), LoraWarning, stacklevel=3)
+
+
+def _write_other(other: OtherFormat, folder: Path) -> None:
+    path, metadata = folder / other.name, {"format": "pt", _COPY_MARK: "", **other.metadata}
+    try:
+        if not other.problems:
+            fill = functools.partial(save_file, other.tensors, metadata=metadata)
+            replace_file(path, fill, like=folder / WEIGHTS)
+        elif is_ours(path, _COPY_MARK):  # its reader would go on loading the adapter saved before
+            path.unlink()
+    except (OSError, SafetensorError) as error:
+        raise FileError(f"saved the adapter, but not {path}: {error}") from error
 
 
 def _unloadable(encoded: Encoded, config_size: int) -> list[str]:

@@ -25,6 +25,7 @@ class Source:
     metadata: Mapping[str, str] = field(default_factory=dict)
     scales: dict[str, float] = field(default_factory=dict)  # by layer, where no config decides
     why_no_config: str = "there is no adapter_config.json"
+    root: str = ""  # a first segment of every stored path that the model's own paths lack
 
 
 # The adapter inside another library's model, and the plain model to fit it to. Asked with that
@@ -33,6 +34,9 @@ LIVE_ADAPTER: Hook[[nn.Module, nn.Module | None, str | None], tuple[Source, nn.M
 # Another tool's file, respelled as PEFT's. Asked with the model's modules and the component to
 # take. Without modules, names stay as stored and every component is kept.
 DIALECT: Hook[[Source, Modules | None, str | None], Source] = Hook()
+# For a module that stands for several models: the source for each child, in PEFT's spelling.
+# Asked with that module and the component to take.
+PARTS: Hook[[Source, nn.Module, str | None], dict[str, Source]] = Hook()
 
 
 def in_peft_spelling(source: Source, modules: Modules | None, component: str | None) -> Source:

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._call.routing import require_in_range
 from .._errors import OptionError, RowError, UnsupportedError, suggest
 from .._model.init import init
 from .._model.targets import ALL_LINEAR, Targets
+from .._model.tree import as_module
 from .._torch.static import keep_static
 from .._torch.tensors import assert_in_graph, is_transformed
 from .._value.adapter import Adapter
@@ -60,7 +61,7 @@ class Bank:
     @classmethod
     def empty(
         cls,
-        model: nn.Module,
+        model: object,
         targets: Targets | None = ALL_LINEAR,
         *,
         slots: int,
@@ -71,7 +72,7 @@ class Bank:
         """A bank for serving, sized ahead. An empty slot gives the base's output.
 
         Args:
-            model: The base.
+            model: The base, or a pipeline.
             targets: The layers that its adapters may change, as for `lx.init`.
             slots: How many adapters it holds at once.
             rank: The highest rank that fits, for all layers or by name.
@@ -89,9 +90,8 @@ class Bank:
         positive_int("slots", slots)
         float_dtype("dtype", dtype)
         if dtype is None:
-            floats = (
-                p.dtype for p in model.parameters() if p.is_floating_point() and p.itemsize > 1
-            )
+            weights = as_module(model).parameters()
+            floats = (p.dtype for p in weights if p.is_floating_point() and p.itemsize > 1)
             dtype = next(floats, torch.float32)
         template = init(model, targets, rank=rank, generator=torch.Generator(), **parts)
         entries = untied(template.detach().to(dtype))

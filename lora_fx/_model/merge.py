@@ -22,7 +22,7 @@ from .fit import require_fit
 from .owned import owned_copy
 from .plain import dequantize_layers, own_storage
 from .references import References
-from .tree import Modules, is_bound, join, owner, walk
+from .tree import Modules, as_module, is_bound, join, owner, walk
 from .values import settle, values_of
 
 # Warn when rounding moves a layer's update by more than this share of its norm.
@@ -34,13 +34,16 @@ WHILE_MERGING: Hook[[nn.Module, nn.Module, list[Tensor]], AbstractContextManager
 UNTIED: Hook[[Modules, set[str]], None] = Hook()
 # A bound model as a plain copy of its base, and its adapter. `_bind/` answers this one.
 UNBIND: Hook[[nn.Module], tuple[nn.Module, object]] = Hook()
+# For an object that holds several models and is no module: a new one, with those merged. Asked
+# with `merge`'s arguments.
+MERGE_PARTS: Hook[[object, Adapter | None, bool, bool], object] = Hook()
 
 Parts = dict[str, Entry]  # under "" for a module itself, else by the name of its tensor
 
 
 @torch.no_grad()
 def merge(
-    model: nn.Module,
+    model: object,
     adapter: Adapter | None = None,
     *,
     copy: bool = False,
@@ -49,15 +52,15 @@ def merge(
     """A new model of the same class whose weights hold the update, summed in fp32.
 
     Args:
-        model: The base, or a bound model. It is not changed. If it is sharded by `fully_shard`,
-            the result is too, and every rank must call this.
+        model: The base or a pipeline, or a bound one. It is not changed. If it is sharded by
+            `fully_shard`, the result is too, and every rank must call this.
         adapter: The adapter to fold in. Leave it out for a bound model.
         copy: Share no storage with `model`. Otherwise every untouched weight is shared, so pass
             this if you will train the result or load weights into it.
         dequantize: Turn a quantized base into a plain model, with the values that it computes with.
 
     Returns:
-        A plain model that needs nothing from lora_fx.
+        A plain model or pipeline that needs nothing from lora_fx.
 
     Example:
         >>> model = nn.Linear(4, 3).requires_grad_(False)
@@ -65,6 +68,10 @@ def merge(
         >>> torch.allclose(lx.merge(model, adapter)(x), lx.functional(model)(adapter, x))
         True
     """
+    if not isinstance(model, nn.Module):
+        if (whole := MERGE_PARTS.first(model, adapter, copy, dequantize)) is not None:
+            return whole
+        model = as_module(model)  # raises
     settle(model)
     given, (model, adapter) = model, _base_and_adapter(model, adapter)
     entries = untied(adapter)

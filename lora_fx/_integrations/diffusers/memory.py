@@ -1,0 +1,163 @@
+"""diffusers' memory savers and caches, which are for the base and must leave the adapter alone."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from ..._bind.bind import INNER_MIXIN
+from ..._model.merge import WHILE_MERGING
+from ..._model.owned import COPIED, owned_copy
+from ..._model.tree import READABLE, SLOTS, is_a
+from ..._model.values import SETTLE
+from .components import is_pipeline
+
+if TYPE_CHECKING:
+    from diffusers.hooks import HookRegistry
+    from diffusers.hooks.group_offloading import ModuleGroup
+
+
+def _registries(model: nn.Module) -> "list[HookRegistry]":
+    return [vars(m)["_diffusers_hook"] for m in model.modules() if "_diffusers_hook" in vars(m)]
+
+
+def _groups(model: nn.Module) -> "list[ModuleGroup]":
+    """The groups of tensors that group offloading moves together, each once."""
+    hooks = [hook for registry in _registries(model) for hook in registry.hooks.values()]
+    return [*dict.fromkeys(h.group for h in hooks if is_a(h, "diffusers", "GroupOffloadingHook"))]
+
+
+def _on_disk(model: nn.Module) -> "list[ModuleGroup]":
+    """Between calls, the tensors of these groups hold garbage."""
+    return [group for group in _groups(model) if group.offload_to_disk_path is not None]
+
+
+@contextmanager
+def without_slots(models: Iterable[nn.Module]) -> Iterator[list[nn.Module]]:
+    """Take the adapter off while a memory saver lists the tensors that it is to manage."""
+    holders = {m: m._modules[SLOTS] for x in models for m in x.modules() if SLOTS in m._modules}
+    for module in holders:
+        del module._modules[SLOTS]
+    try:
+        yield [slots for slots in holders.values() if slots is not None]
+    finally:
+        for module, slots in holders.items():
+            module._modules[SLOTS] = slots
+
+
+@SETTLE.register
+def reclaim_adapter(model: nn.Module) -> None:
+    """`apply_group_offloading` is no method of the model, so it sends the adapter to disk too."""
+    groups = _on_disk(model)
+    slots = [s for m in model.modules() if groups and (s := m._modules.get(SLOTS)) is not None]
+    ours = {id(tensor) for own in slots for tensor in (*own.parameters(), *own.buffers())}
+    for group in groups:
+        taken = {key: t for key, t in group.key_to_tensor.items() if id(t) in ours}
+        stored = load_file(group.safetensors_file_path) if taken else {}
+        for key, tensor in taken.items():
+            tensor.data = stored[key].to(group.onload_device, copy=True)
+            del group.key_to_tensor[key], group.tensor_to_key[tensor]
+
+
+@READABLE.register
+def _readable(model: nn.Module) -> nn.Module | None:
+    """The files are mapped, so only the values that are used take memory."""
+    if not _on_disk(model):
+        return None
+    twin = owned_copy(model, requires_grad=lambda parameter: parameter.requires_grad)
+    values: dict[int, Tensor] = {}
+    for group in _on_disk(twin):
+        stored = load_file(group.safetensors_file_path)
+        values |= {id(tensor): stored[key] for key, tensor in group.key_to_tensor.items()}
+    for module in twin.modules():
+        for parameter in module.parameters(recurse=False):
+            parameter.data = values.get(id(parameter), parameter.data)
+        module._buffers.update({k: values.get(id(b), b) for k, b in module._buffers.items()})
+    return twin
+
+
+@COPIED.register
+def _own_hooks(model: nn.Module) -> None:
+    """Else a hook that is added to a copy, or a cache that it fills, would show in the original."""
+    managers: dict[int, object] = {}
+    for registry in _registries(model):
+        registry._hook_order = list(registry._hook_order)
+        for hook in registry.hooks.values():
+            for name, value in vars(hook).items():
+                if is_a(value, "diffusers", "StateManager"):
+                    fresh = copy.copy(value)
+                    fresh._state_cache = {}
+                    vars(hook)[name] = managers.setdefault(id(value), fresh)
+                elif name == "state":
+                    vars(hook)[name] = copy.copy(value)
+
+
+def follow_timesteps_of(pipeline: object, model: nn.Module) -> None:
+    """Some caches are given `lambda: pipe.current_timestep`, which reads the original pipeline."""
+    for hook in [hook for registry in _registries(model) for hook in registry.hooks.values()]:
+        callback = vars(hook).get("current_timestep_callback")
+        if isinstance(callback, functools.partial):
+            held = list(callback.args)
+        elif inspect.isfunction(callback):
+            names = inspect.getclosurevars(callback)
+            held = [*names.nonlocals.values(), *names.globals.values()]
+        else:
+            continue
+        if any(map(is_pipeline, held)):
+            hook.current_timestep_callback = functools.partial(
+                getattr, pipeline, "current_timestep"
+            )
+
+
+@WHILE_MERGING.register
+def _merging(
+    _: nn.Module, merged: nn.Module, changed: list[Tensor]
+) -> AbstractContextManager[None] | None:
+    ids = {id(tensor) for tensor in changed}
+    groups = [group for group in _groups(merged) if ids & set(map(id, _tensors_of(group)))]
+    return _onloaded(groups) if groups else None
+
+
+def _tensors_of(group: "ModuleGroup") -> list[Tensor]:
+    own = [t for module in group.modules for t in (*module.parameters(), *module.buffers())]
+    return [*own, *group.parameters, *group.buffers]
+
+
+@contextmanager
+def _onloaded(groups: "list[ModuleGroup]") -> Iterator[None]:
+    """A group on disk has garbage in its tensors, and its file is the base's.
+
+    So each group that the merge changes is read, and from then on offloaded to memory.
+    """
+    for group in groups:
+        if group.offload_to_disk_path is not None:
+            group.onload_()
+            group.offload_to_disk_path = None
+            for tensor in _tensors_of(group):
+                tensor.data = tensor.data.to(group.offload_device)
+    yield
+    for group in groups:  # with a stream, it onloads from these pinned copies
+        group.cpu_param_dict = group._init_cpu_param_dict()
+
+
+class _KnownBlock:
+    """The caches look a block up by its exact class, and `lx.bind` gives it a new one."""
+
+    def __init_subclass__(cls) -> None:
+        from diffusers.hooks._helpers import TransformerBlockRegistry as Blocks
+
+        super().__init_subclass__()
+        with suppress(ValueError):  # no cache knows this block
+            Blocks.register(cls, copy.copy(Blocks.get(vars(cls).get("_lora_fx_class"))))
+
+
+@INNER_MIXIN.register
+def _block_mixin(cls: type) -> type | None:
+    return (
+        _KnownBlock if cls.__module__.startswith("diffusers.") and "Block" in cls.__name__ else None
+    )

@@ -1,0 +1,122 @@
+"""`lx.bind` and `lx.merge` for a pipeline. Each gives a new one with components of its own."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from ..._bind.bind import BIND_PARTS, bind
+from ..._bind.unbind import unbind
+from ..._call.functional import Value
+from ..._errors import UnsupportedError
+from ..._files.save import BOUND_ADAPTER
+from ..._model.describe import describe
+from ..._model.fit import require_fit
+from ..._model.merge import MERGE_PARTS, merge
+from ..._model.owned import owned_copy
+from ..._model.parts import entries_of_part, origin_of_part
+from ..._model.row_axes import RowAxis, row_arrangements
+from ..._model.tree import ends_with, is_bound, walk
+from ..._value.adapter import Adapter, assemble
+from ..._value.entries import Entry, Factors, pack, untied
+from ..._value.selection import Selection
+from .bound_pipeline import BoundPipeline, Held, bound_class
+from .components import Components, is_pipeline, models_of
+from .memory import follow_timesteps_of
+from .steering import by_prompt
+
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
+
+
+@BIND_PARTS.register
+def _bind(pipeline: object, adapter: Value, row_axis: RowAxis) -> object:
+    if not is_pipeline(pipeline):
+        return None
+    models, components = models_of(pipeline), Components(pipeline)
+    if isinstance(pipeline, BoundPipeline) or is_bound(components):
+        raise UnsupportedError("the pipeline is already bound: bind the original pipeline instead")
+    selection = adapter if isinstance(adapter, Selection) else None
+    entries = adapter.entries() if isinstance(adapter, Selection) else dict(adapter or {})
+    require_fit(components, entries, int(selection is not None))
+    by_prompt(selection, True)  # these two raise for what no call could run
+    row_arrangements(dict(walk(components)), row_axis)
+    is_linear = {}
+    for name, model in models.items():
+        if own := entries_of_part(entries, name):
+            models[name] = bind(
+                model, _share(adapter, own, model, name), row_axis=_axes_in(model, name, row_axis)
+            )
+            factors = untied(own).values()
+            is_linear[name] = all(isinstance(f, Factors) and f.magnitude is None for f in factors)
+        else:
+            models[name] = owned_copy(model, requires_grad=lambda _: False)
+    origin = describe(
+        components, entries, adapter.origin.full if isinstance(adapter, Adapter) else ()
+    )
+    held = Held(is_linear, selection, origin)
+    return _rebuilt(pipeline, bound_class(type(pipeline)), models, held)
+
+
+def _share(adapter: Value, entries: Mapping[str, Entry], model: nn.Module, name: str) -> Value:
+    """One component's entries, on the same tensors, as a value of the adapter's kind."""
+    layout, tensors = pack(entries)
+    if isinstance(adapter, Selection):
+        return dataclasses.replace(adapter, layout=layout, tensors=tensors)
+    assert adapter is not None
+    return assemble(
+        layout, tensors, describe(model, entries, origin_of_part(adapter.origin, name).full)
+    )
+
+
+def _axes_in(model: nn.Module, name: str, row_axis: RowAxis) -> RowAxis:
+    """The declarations that concern one component, with paths that start there."""
+    if not isinstance(row_axis, Mapping):
+        return row_axis
+    paths = [path for path, _ in walk(model)]
+    axes = {"" if k == name else k.removeprefix(f"{name}."): axis for k, axis in row_axis.items()}
+    return {k: axis for k, axis in axes.items() if any(ends_with(path, k) for path in paths)}
+
+
+@MERGE_PARTS.register
+def _merge(pipeline: object, adapter: Adapter | None, copy: bool, dequantize: bool) -> object:
+    if not is_pipeline(pipeline):
+        return None
+    models, cls = models_of(pipeline), type(pipeline)
+    if isinstance(pipeline, BoundPipeline):
+        if adapter is not None:
+            raise UnsupportedError(
+                "a bound pipeline has an adapter already: call lx.merge(bound), or merge into the "
+                "plain pipeline"
+            )
+        adapter, cls = pipeline.adapter, pipeline._lora_fx_class
+        models |= {name: unbind(models[name])[0] for name in pipeline._lora_fx_held.is_linear}
+    merged = merge(nn.ModuleDict(models), adapter, copy=copy, dequantize=dequantize)
+    return _rebuilt(pipeline, cls, dict(merged.items()), None)
+
+
+def _rebuilt(
+    pipeline: "DiffusionPipeline", cls: type, models: Mapping[str, nn.Module], held: Held | None
+) -> object:
+    """The pipeline with other models. A new call of `__init__` would lose its settings."""
+    new: DiffusionPipeline = object.__new__(cls)
+    state = vars(new)
+    state.update(vars(pipeline), **models)
+    state.pop("_lora_fx_held", None)
+    if held is not None:
+        state["_lora_fx_held"] = held
+    for name in pipeline.config:
+        if "scheduler" in name and name in state:  # it keeps the step that a call has reached
+            state[name] = copy.deepcopy(state[name])
+    for model in models.values():
+        follow_timesteps_of(new, model)
+    if state.get("_all_hooks"):  # each of these hooks offloads a model of the original pipeline
+        new.enable_model_cpu_offload(device=state["_offload_device"])
+    return new
+
+
+@BOUND_ADAPTER.register
+def _bound_adapter(value: object) -> object:
+    return value.adapter if isinstance(value, BoundPipeline) else None

@@ -1,0 +1,241 @@
+"""Sorting a single file's tensors by component, under PEFT's names and with each layer's scale.
+
+A key that names one of the model's layers is taken as it is. Any other goes through diffusers'
+converter for the model, and what that would drop is refused.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import cast
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from ..._errors import FileError, listing
+from ..._files.names import without_wrappers
+from ..._files.source import Source, respell
+from ..._model.tree import Modules, is_a
+from ..._value.validate import is_number
+from .components import UNET, is_text_encoder, kind_of
+from .converters import Converted, State, convert, loader_for
+
+COMPONENT = re.compile(r"(unet|transformer(?:_\d)?|text_encoder(?:_\d)?|connectors)\.(.*)")
+_KOHYA = re.compile(r"lora_(unet|transformer|te\d?)_([^.]+)\.(.*)")
+_KOHYA_NAMES = {"te": "text_encoder", "te1": "text_encoder", "te2": "text_encoder_2"}
+_SPELLINGS = (
+    (r"\.self_attn\.to_(q|k|v|out)_lora\.", r".self_attn.\1_proj.lora."),
+    (r"\.processor\.to_out_lora\.", ".to_out.0.lora."),
+    (r"\.processor\.(\w+)_lora\.", r".\1.lora."),
+    (r"\.(lora\.|lora_linear_layer\.|lora_)down\.weight$", ".lora_A.weight"),
+    (r"\.(lora\.|lora_linear_layer\.|lora_)up\.weight$", ".lora_B.weight"),
+)
+# A stored factor: its layer, and whether it is the projection down or up.
+_FACTOR = re.compile(
+    r"(?P<layer>.+?)\.(?:lora_|lora\.|lora_linear_layer\.)?(?:(?P<down>A|down)|B|up)"
+    r"(?:\.default)?\.weight"
+)
+_NOT_LORA = {
+    "hada_": "LoHa is not LoRA",
+    "lokr_": "LoKr is not LoRA",
+    "lora_mid": "a Tucker core is not LoRA",
+    "dora_scale": "kohya's DoRA may normalise along another axis than PEFT's; diffusers drops it",
+}
+
+
+@dataclass
+class Part:
+    """One component's share of a file."""
+
+    tensors: State = field(default_factory=dict)
+    scales: dict[str, float] = field(default_factory=dict)
+    has_alphas: bool = False
+    is_scaled: bool = True  # false for a bare PEFT state dict, whose alpha is unknown
+
+    @staticmethod
+    def together(parts: Mapping[str, "Part"]) -> "Part":
+        return Part(
+            {f"{name}.{k}": t for name, part in parts.items() for k, t in part.tensors.items()},
+            {f"{name}.{k}": s for name, part in parts.items() for k, s in part.scales.items()},
+            any(part.has_alphas for part in parts.values()),
+        )
+
+
+def sorted_by_component(
+    source: Source,
+    modules_of: Callable[[str], Modules | None],
+    pipeline_class: type | None,
+    wanted: str | None,
+    is_pipeline: bool = False,
+) -> dict[str, Part]:
+    """`modules_of` gives a component's modules, if known. Others than `wanted` are not checked."""
+    own = None if is_pipeline else modules_of("")
+    groups: dict[str, State] = {}
+    for key, tensor in source.tensors.items():
+        groups.setdefault(_split(key, own)[0], {})[key] = tensor
+    parts: dict[str, Part] = {}
+    for name, state in groups.items():
+        if wanted and name and name != wanted and any(map(is_text_encoder, (name, wanted))):
+            parts[name] = Part()
+            continue
+        _refuse_other_factorisations(source.label, state)
+        scales = _stored_scales(source.label, state)
+        found = _respelled(source.label, name, state, modules_of(name), own, pipeline_class)
+        for part, key, converted in found:
+            _add(source.label, parts.setdefault(part, Part()), key, converted, scales)
+        if not name and not scales and _is_plain_peft(state, found):
+            parts[""].is_scaled = False
+    return parts
+
+
+def _split(key: str, own: Modules | None) -> tuple[str, str]:
+    """A key's component, and the rest. `own` are the modules of a model that is no pipeline."""
+    if kohya := _KOHYA.fullmatch(key):
+        return _KOHYA_NAMES.get(kohya[1], kohya[1]), f"{kohya[2]}.{kohya[3]}"
+    prefixed = COMPONENT.fullmatch(key)
+    return (prefixed[1], prefixed[2]) if prefixed and prefixed[1] not in (own or ()) else ("", key)
+
+
+def _is_plain_peft(state: State, found: list[tuple[str, str, Converted]]) -> bool:
+    return all(not part and key in state for part, key, _ in found)
+
+
+def _refuse_other_factorisations(label: str, state: State) -> None:
+    found = [f"{mark}: {why}" for mark, why in _NOT_LORA.items() if any(mark in k for k in state)]
+    if found:
+        way_out = "Merge it into the model with the tool that trained it."
+        raise FileError(listing(f"cannot reproduce {label} exactly", found, way_out))
+
+
+def _stored_scales(label: str, state: State) -> dict[str, float]:
+    """The scale of each stored layer that has an alpha, which is set to the rank in `state`.
+
+    A converter would multiply the factors by it in their own precision, and drops a few.
+    """
+    scales = {}
+    for key, down in list(state.items()):
+        factor = _FACTOR.fullmatch(key)
+        if not (factor and factor["down"] and down.ndim and len(down)):
+            continue
+        layer = factor["layer"]
+        for name in {f"{layer}.alpha", _old_alpha(key)}.intersection(state):
+            if state[name].numel() != 1 or not is_number(alpha := state[name].item()):
+                raise FileError(f"{label}: {name} must be one finite number")
+            scales[key], state[name] = alpha / len(down) or 1.0, torch.tensor(float(len(down)))
+            scales[name] = 1.0
+    return scales
+
+
+def _old_alpha(down: str) -> str:
+    """The alpha's key, where that is spelled as PEFT names the layer and the factor is not."""
+    return respell(down, _SPELLINGS).removesuffix("lora_A.weight") + "alpha"
+
+
+def _respelled(
+    label: str,
+    name: str,
+    state: State,
+    modules: Modules | None,
+    own: Modules | None,
+    pipeline_class: type | None,
+) -> list[tuple[str, str, Converted]]:
+    """For each tensor of one component's keys: its component, its key as PEFT has it, and it."""
+    flattened = dict(_kohya_names(modules or {}))
+    keys = {}
+    for stored in state:
+        key = _split(stored, own)[1]
+        if _KOHYA.fullmatch(stored):
+            layer, _, rest = key.partition(".")
+            key = f"{flattened.get(layer, layer)}.{rest}"
+        keys[stored] = respell(key, _SPELLINGS)
+    denoiser = modules[""] if modules and not is_text_encoder(name) else None
+    loader = None if denoiser is None else loader_for(denoiser, pipeline_class)
+    foreign = {k: state[k] for k, key in keys.items() if _layer_of(key) not in (modules or ())}
+    if denoiser is None or loader is None:
+        foreign = {}
+    elif foreign and kind_of(denoiser) != UNET:
+        foreign = state  # these converters tell a format by the whole of it
+    found = [
+        (name, key, Converted(state[stored], frozenset([stored])))
+        for stored, key in keys.items()
+        if stored not in foreign
+    ]
+    if foreign and denoiser is not None and loader is not None:
+        for key, converted in _converted(label, foreign, loader, denoiser):
+            part, key = _split(key, None)
+            # kohya calls every denoiser "unet", and some converters leave the prefix out.
+            part = part if is_text_encoder(part) or not name else name
+            found.append((part, respell(key, _SPELLINGS), converted))
+        if not name and any(part and not is_text_encoder(part) for part, _, _ in found):
+            found = [(part or "transformer", key, c) for part, key, c in found]
+    return [(part, key, _widened(denoiser, key, c)) for part, key, c in found]
+
+
+def _layer_of(key: str) -> str:
+    """With no PEFT wrapper around it, an adapter's name in a key is the mark of DiffSynth."""
+    bare = without_wrappers(key)
+    name = r"(\.\w+)?" if bare != key else ""
+    return re.sub(rf"\.(alpha|lora_(A|B|magnitude_vector){name}(\.weight|\.bias)?)$", "", bare)
+
+
+def _converted(
+    label: str, state: State, loader: type, denoiser: nn.Module
+) -> list[tuple[str, Converted]]:
+    try:
+        found = convert(state, loader, denoiser)
+    except Exception as error:  # on a file for another model, a converter can fail in any way
+        raise FileError(
+            f"cannot load {label}: its keys are not {type(denoiser).__name__}'s own, and diffusers "
+            f"cannot convert them ({error!r:.300}). Is it for another model?"
+        ) from error
+    used = {key for _, converted in found for key in converted.sources}
+    idle = {f["layer"] for k in state if (f := _FACTOR.fullmatch(k)) and not state[k].any()}
+    layers = {f["layer"] for key in state if (f := _FACTOR.fullmatch(key))}
+    dropped = [
+        repr(key)
+        for key, tensor in state.items()
+        if key not in used
+        and tensor.any()
+        and not (key.endswith(".alpha") and key.removesuffix(".alpha") in layers)
+        and not ((factor := _FACTOR.fullmatch(key)) and factor["layer"] in idle)
+    ]
+    if dropped:
+        title = f"cannot reproduce {label} exactly, because diffusers' converter drops"
+        way_out = "To go without them as diffusers does, lx.load a state dict of the other keys."
+        raise FileError(listing(title, dropped, way_out))
+    # A converter gives one tensor, or views of one, to all the layers of a fused projection.
+    return [(key, converted._replace(tensor=converted.tensor.clone())) for key, converted in found]
+
+
+def _widened(denoiser: nn.Module | None, key: str, converted: Converted) -> Converted:
+    """Flux Fill and Control have further input channels, which Flux's adapters leave alone."""
+    a, is_flux = converted.tensor, is_a(denoiser, "diffusers", "FluxTransformer2DModel")
+    if denoiser is None or not is_flux or key != "x_embedder.lora_A.weight" or a.ndim != 2:
+        return converted
+    extra = cast(nn.Linear, denoiser.x_embedder).in_features - a.shape[1]
+    return converted._replace(tensor=F.pad(a, (0, max(0, extra))))
+
+
+def _add(label: str, part: Part, key: str, converted: Converted, scales: dict[str, float]) -> None:
+    tensor, sources = converted
+    if key.endswith(".alpha") and sources <= scales.keys():
+        return
+    if key in part.tensors:
+        raise FileError(f"cannot load {label}: {key!r} is stored twice, under different names")
+    if down := re.fullmatch(r"(.*)\.lora_A(\.\w+)?\.weight", key):
+        stored = [scales[s] for s in sources if s in scales and not s.endswith(".alpha")]
+        part.scales[without_wrappers(down[1])] = stored[0] if stored else 1.0
+        part.has_alphas |= bool(stored)
+    for source in sources:
+        if source.endswith(".diff_b"):  # a difference of biases, which alpha does not scale
+            downs = [f"{source.removesuffix('diff_b')}lora_{n}.weight" for n in ("down", "A")]
+            tensor = tensor.double() / next((scales[k] for k in downs if k in scales), 1.0)
+    part.tensors[key] = tensor
+
+
+def _kohya_names(modules: Modules) -> Iterator[tuple[str, str]]:
+    """kohya writes dots as underscores, which only the model's own names can undo."""
+    for path in modules:
+        yield f"text_model.{path}".replace(".", "_"), path
+        yield path.replace(".", "_"), path

@@ -1,0 +1,182 @@
+"""What one call asks of an adapter: `attention_kwargs={"scale": s}`, and a choice for each prompt.
+
+Nothing is stored on a model. While a bound pipeline runs, it sees each adapted component through
+a `Steered` stand-in, which adds the call's settings to the component's arguments as tensors.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from ..._bind.entrance import Entrance
+from ..._call.routing import STEERING, is_off, main_input
+from ..._errors import OptionError, RowError
+from ..._model.tree import is_subclass
+from ..._torch.constant import class_constant
+from ..._value.selection import Selection
+from ..._value.validate import is_number
+
+# The arguments in which diffusers' models and pipelines take {"scale": s}.
+SCALE_HOLDERS = ("attention_kwargs", "cross_attention_kwargs", "joint_attention_kwargs")
+# The keyword by which a stand-in gives "scale", and the "ids", "strength" and "weights" by row.
+_SETTINGS = "lora_fx_settings"
+
+
+def scale_in(kwargs: Mapping[str, object]) -> object:
+    """The scale among a call's keyword arguments, or None."""
+    for name in SCALE_HOLDERS:
+        holder = kwargs.get(name)
+        if isinstance(holder, dict) and holder.get("scale") is not None:
+            return holder["scale"]
+    return None
+
+
+def _take_scale(kwargs: dict[str, object]) -> object:
+    """diffusers compares the scale with 1, which would compile a graph for each value."""
+    scale = scale_in(kwargs)
+    for name in SCALE_HOLDERS:
+        holder = kwargs.get(name)
+        if isinstance(holder, dict):
+            kwargs[name] = {key: value for key, value in holder.items() if key != "scale"}
+    return scale
+
+
+def _as_strength(scale: object) -> Tensor:
+    if isinstance(scale, Tensor) and scale.numel() == 1:
+        return scale.reshape(()).float()
+    if isinstance(scale, (int, float)) and (torch.compiler.is_compiling() or is_number(scale)):
+        return torch.ones(()) * scale  # torch.tensor(scale) would compile a graph for each value
+    raise OptionError(
+        f'"scale" must be one finite number, got {scale!r:.80}; for a strength by prompt or by '
+        "block, bind the result of lx.scale"
+    )
+
+
+def _is_one(scale: object) -> bool:
+    return not isinstance(scale, Tensor) and is_number(scale) and scale == 1
+
+
+@class_constant
+def _takes_scale(cls: type) -> bool:
+    return is_subclass(cls, "diffusers", "ModelMixin")
+
+
+@STEERING.register
+def _steering(
+    model: nn.Module, selection: Selection | None, kwargs: dict[str, object]
+) -> tuple[Selection | None, Tensor | None] | None:
+    if _SETTINGS in kwargs:
+        settings = cast(dict[str, Tensor], kwargs.pop(_SETTINGS))
+    elif scale_in(kwargs) is not None and _takes_scale(type(model)):
+        scale = _take_scale(kwargs)
+        if not torch.compiler.is_compiling() and _is_one(scale):
+            return None
+        settings = {"scale": _as_strength(scale)}
+    else:
+        return None
+    factor = settings.get("scale")
+    if selection is None:
+        return None, factor
+    ids = settings.get("ids", selection.ids)
+    weights = settings.get("weights", selection.weights)
+    strength = settings.get("strength", selection.strength)
+    if factor is not None:
+        strength = factor if strength is None else strength * factor.to(strength.device)
+    return Selection(selection.layout, selection.tensors, ids, strength, weights), None
+
+
+def by_prompt(selection: Selection | None, enabled: bool | Tensor) -> dict[str, Tensor]:
+    """The parts of a choice that differ from prompt to prompt, by name."""
+    parts: dict[str, object] = {"enabled": enabled}
+    mixed = selection is not None and selection.weights is not None
+    if selection is not None:
+        ids = torch.arange(len(selection.tensors[0])) if selection.ids is None else selection.ids
+        parts |= {"ids": ids, "weights": selection.weights, "strength": selection.strength}
+    found = {}
+    for name, values in parts.items():
+        if isinstance(values, Tensor):
+            axes = values.ndim - (mixed and name in ("ids", "weights"))
+            if axes > 1:
+                raise RowError(
+                    f"a pipeline takes a choice for each prompt, not for each token, and {name} "
+                    f"has shape {tuple(values.shape)}"
+                )
+            if axes and len(values) > 1:
+                found[name] = values
+    return found
+
+
+@dataclass
+class Run:
+    """One call of a bound pipeline."""
+
+    pipeline: object
+    enabled: bool | Tensor
+    by_prompt: dict[str, Tensor]
+    images: int  # for each prompt
+    scale: Callable[[], object]  # read at each step, because a callback may change it
+
+
+class Steered:
+    """Acts as an adapted module of a pipeline, and passes for one in `isinstance`."""
+
+    def __init__(self, module: nn.Module, run: Run, repeats: int, is_linear: bool) -> None:
+        """`repeats` is how many rows in a row belong to one prompt."""
+        vars(self).update(_steered=(module, run, repeats, is_linear))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._steered[0])  # type: ignore[index]
+
+    def __getattr__(self, name: str) -> object:
+        module, *rest = vars(self)["_steered"]
+        value = getattr(module, name)
+        if name in ("forward", "generate"):
+            return partial(_call, value, *rest)
+        return Steered(value, *rest) if isinstance(value, Entrance) else value
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(vars(self)["_steered"][0], name, value)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return _call(*vars(self)["_steered"], *args, **kwargs)
+
+
+def _call(
+    function: Callable[..., object],
+    run: Run,
+    repeats: int,
+    is_linear: bool,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    own = _take_scale(kwargs)
+    if is_off(run.enabled):
+        return function(*args, **kwargs, enabled=False)
+    batch = main_input(args, kwargs)
+    settings = {name: _by_row(values, repeats, batch) for name, values in run.by_prompt.items()}
+    enabled = settings.pop("enabled", run.enabled)
+    scale = run.scale() if own is None else own
+    # A scale of 1 is passed on too, to share the others' graph, unless the adapter can take none.
+    if scale is not None and (is_linear or not _is_one(scale)):
+        settings["scale"] = _as_strength(scale)
+    if settings:
+        kwargs[_SETTINGS] = settings
+    return function(*args, **kwargs, enabled=enabled)
+
+
+def _by_row(values: Tensor, repeats: int, batch: Tensor | None) -> Tensor:
+    """A prompt's images lie side by side, and guidance then repeats the batch as a whole."""
+    rows = len(values) * repeats
+    if batch is None or len(batch) % rows:
+        got = "no batch" if batch is None else f"a batch of {len(batch)}"
+        raise RowError(
+            f"cannot tell which rows belong to which of the {len(values)} prompts: expected a "
+            f"multiple of {rows} rows, got {got}. Give each adapter a call of its own"
+        )
+    return torch.cat([values.repeat_interleave(repeats, 0)] * (len(batch) // rows))

@@ -1,0 +1,174 @@
+"""Diffusion pipelines as models: binding, merging, controls and compiling."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from pipelines import SCALE_HOLDER, assert_differs, build, dense, generate, models, trained
+
+import lora_fx as lx
+from lora_fx.testing import assert_near, max_graphs
+
+
+@pytest.mark.parametrize("family", SCALE_HOLDER)
+def test_bind_merge_and_scale_give_the_dense_pipeline(family):
+    pipe = build(family)
+    base, adapter = generate(pipe), trained(pipe)
+    expected, bound = generate(dense(pipe, adapter)), lx.bind(pipe, adapter)
+    assert_differs(expected, base)
+    assert isinstance(bound, type(pipe))
+    assert_near(generate(bound), expected)
+    assert_near(generate(lx.merge(pipe, adapter)), expected)
+    assert_near(generate(lx.merge(bound)), expected)
+    assert type(lx.merge(bound)) is type(pipe)
+    half = generate(bound, **{SCALE_HOLDER[family]: {"scale": 0.5}})
+    assert_near(half, generate(dense(pipe, lx.scale(adapter, 0.5))))
+    assert torch.equal(generate(bound, enabled=False), base)
+    bound.to(torch.float64)
+    assert torch.equal(generate(pipe), base)
+    assert {p.dtype for m in models(pipe).values() for p in m.parameters()} == {torch.float32}
+
+
+def test_the_targets_are_in_the_denoiser_and_the_text_encoders():
+    def components(adapter):
+        return {path.partition(".")[0] for path in adapter}
+
+    flux = build("flux")
+    assert components(lx.init(flux)) == {"transformer", "text_encoder"}
+    assert components(lx.init(flux, "to_q")) == {"transformer"}
+    assert components(lx.init(flux, "SelfAttention.q")) == {"text_encoder_2"}
+    with pytest.raises(lx.MismatchError, match="unet"):
+        lx.bind(flux, lx.init(build("sd")))
+    with pytest.raises(lx.UnsupportedError, match="already bound"):
+        lx.bind(lx.bind(flux, None), None)
+
+
+def test_a_bound_pipeline_holds_the_adapter_itself():
+    pipe = build("sd")
+    adapter = lx.init(pipe, ["to_q", "q_proj"])
+    bound = lx.bind(pipe, adapter)
+    with torch.no_grad():
+        for parameter in [*bound.unet.parameters(), *bound.text_encoder.parameters()]:
+            if parameter.requires_grad:
+                parameter.add_(0.1)
+    assert bound.adapter.fingerprint() == adapter.fingerprint()
+    expected = generate(dense(pipe, adapter))
+    assert_differs(expected, generate(pipe))
+    assert_near(generate(copy.deepcopy(bound)), expected)
+    assert_near(generate(pickle.loads(pickle.dumps(bound))), expected)
+
+
+@pytest.mark.parametrize("family", SCALE_HOLDER)
+def test_each_prompt_takes_its_own_adapter(family):
+    pipe = build(family)
+    adapters = [trained(pipe), trained(pipe, "to_v", seed=1, rank=3)]
+    bank = lx.Bank.empty(pipe, slots=2, rank=3)
+    for slot, adapter in enumerate(adapters):
+        bank.set_(slot, adapter)
+    options = {"images": 2}
+    if family == "flux":
+        options["true_cfg_scale"] = 2.0
+    together = generate(lx.bind(pipe, bank.select([1, None, 0])), (0, 1, 2), **options)
+    alone = [dense(pipe, adapters[1]), pipe, dense(pipe, adapters[0])]
+    for i, own in enumerate(alone):
+        assert_near(together[2 * i : 2 * i + 2], generate(own, (i,), **options))
+
+
+def test_mixtures_strengths_and_switches_by_prompt():
+    pipe = build("sd")
+    adapters = [trained(pipe, ["to_v", "conv1", "fc1"], seed=seed) for seed in range(2)]
+    mixed = lx.stack(adapters).mix([0, 1], [[0.5, 1.0], [1.0, -1.0], [1.0, 1.0]])
+    bound = lx.bind(pipe, lx.scale(mixed, [1.0, 2.0, 1.0]))
+    on = torch.tensor([True, True, False])
+    got = generate(bound, (0, 1, 2), enabled=on, cross_attention_kwargs={"scale": 0.5})
+    for i, weights in enumerate([[0.25, 0.5], [1.0, -1.0], [0.0, 0.0]]):
+        assert_near(got[i : i + 1], generate(dense(pipe, lx.combine(adapters, weights)), (i,)))
+    with pytest.raises(lx.RowError, match="1 prompt"):
+        generate(bound, images=3)
+
+
+def test_the_scale_reaches_a_bare_denoiser_and_encode_prompt():
+    pipe = build("sd")
+    adapter = trained(pipe)
+    bound, half = lx.bind(pipe, adapter), dense(pipe, lx.scale(adapter, 0.5))
+    text = ("a cat", "cpu", 1, False)
+    assert_near(bound.encode_prompt(*text, lora_scale=0.5)[0], half.encode_prompt(*text)[0])
+    inputs, holder = (torch.randn(2, 4, 8, 8), 3, torch.randn(2, 5, 12)), {"scale": 0.5}
+    assert_near(bound.unet(*inputs, cross_attention_kwargs=holder), half.unet(*inputs))
+    forward = lx.functional(pipe.unet)
+    got = forward(bound.unet.adapter, *inputs, cross_attention_kwargs=holder)
+    assert_near(got, half.unet(*inputs))
+    assert holder == {"scale": 0.5}
+
+
+def test_a_scale_from_inside_a_larger_bound_model_is_refused():
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.unet = build("sd").unet.requires_grad_(False)
+
+        def forward(self, x, text, scale):
+            return self.unet(x, 3, text, cross_attention_kwargs={"scale": scale}).sample
+
+    model, inputs = Wrapper(), (torch.randn(1, 4, 8, 8), torch.randn(1, 5, 12))
+    adapter = trained(model, "to_v")
+    bound = lx.bind(model, adapter)
+    assert_near(bound(*inputs, 1.0), lx.merge(model, adapter)(*inputs, 1.0))
+    with pytest.raises(lx.UnsupportedError, match="inside a call"):
+        bound(*inputs, 0.5)
+
+
+def test_what_is_not_honoured_is_refused():
+    pipe = build("sd")
+    bound = lx.bind(pipe, trained(pipe, "to_q", dora=True))
+    assert_near(generate(bound, cross_attention_kwargs={"scale": 1.0}), generate(bound))
+    with pytest.raises(lx.UnsupportedError, match="DoRA"):
+        generate(bound, cross_attention_kwargs={"scale": 0.5})
+    with pytest.raises(lx.OptionError, match="finite number"):
+        generate(bound, cross_attention_kwargs={"scale": float("nan")})
+    for name in ("disable_lora", "set_adapters", "unload_lora_weights", "fuse_lora"):
+        with pytest.raises(lx.UnsupportedError, match=name):
+            getattr(bound, name)()
+    for name in ("disable_adapters", "set_adapters", "unload_lora", "load_lora_adapter"):
+        with pytest.raises(lx.UnsupportedError, match=name):
+            getattr(bound.unet, name)()
+
+
+def test_strength_changes_at_each_step_in_one_graph():
+    pipe, strengths = build("flux"), [1.0, 0.25, 0.0, 2.0]
+    adapter = trained(pipe, "to_v")
+    bound = lx.bind(pipe, adapter)
+    bound.transformer = torch.compile(bound.transformer, backend="eager", fullgraph=True)
+    oracles = [dense(pipe, lx.scale(adapter, s)).transformer for s in strengths]
+
+    def fade(pipe, step, _, values):
+        pipe.joint_attention_kwargs["scale"] = strengths[(step + 1) % 4]
+        return values
+
+    def swap(pipe, step, _, values):
+        pipe.transformer = oracles[(step + 1) % 4]
+        return values
+
+    with max_graphs(1):
+        options = {"num_inference_steps": 4, "joint_attention_kwargs": {"scale": 1.0}}
+        got = generate(bound, callback_on_step_end=fade, **options)
+    pipe.transformer = oracles[0]
+    assert_near(got, generate(pipe, callback_on_step_end=swap, num_inference_steps=4))
+
+
+@pytest.mark.parametrize("way", ["align", "bank"])
+def test_twenty_adapters_share_one_graph(way):
+    pipe, targets = build("flux"), [["to_q"], ["to_v", "proj_mlp"], ["to_out.0", "fc1"]]
+    adapters = [trained(pipe, targets[i % 3], rank=1 + i % 7, seed=i) for i in range(20)]
+    expected = [generate(dense(pipe, a), num_inference_steps=1) for a in adapters]
+    if way == "align":
+        values = lx.align(adapters)
+        pipe.transformer = torch.compile(pipe.transformer, backend="eager", fullgraph=True)
+    else:
+        values = map(lx.stack(adapters).select, range(20))
+        pipe.transformer.compile(backend="eager", fullgraph=True)
+    with max_graphs(1) as graphs:
+        for value, image in zip(values, expected, strict=True):
+            assert_near(generate(lx.bind(pipe, value), num_inference_steps=1), image)
+    assert graphs.count == 1
