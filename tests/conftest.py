@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # each TRL trainer would report its run
+
 settings.register_profile(
     "seeded",
     derandomize=True,

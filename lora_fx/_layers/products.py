@@ -117,7 +117,7 @@ def _direct(
     exact: bool,
 ) -> Tensor:
     """The formula itself, for one pair of factors or one pair for each span."""
-    h = (down or project)(x, cast(a, dtype), exact)  # (..., rank)
+    h = (project if down is None else down)(x, cast(a, dtype), exact)  # (..., rank)
     b = cast(ungrouped(a, b), dtype)  # (out, rank)
     if onto is not None and not exact:
         return _add_update(onto, h, b, scale)

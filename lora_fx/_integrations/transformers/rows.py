@@ -19,7 +19,9 @@ _TIME_FIRST = re.compile(
     "bridgetower|bros|edgetam|encodec|fsmt|led$|longformer|mask2former|oneformer|sam[23]|xlnet"
 )
 # Inputs that are sorted by expert, or are positions and not rows.
-_NO_ROWS = re.compile(r"(^|\.)experts(\.|$)|relative_|rel_emb|pos_(key_|query_|q_)?proj")
+_NO_ROWS = re.compile(
+    r"(^|\.)experts(\.|$)|(text|vision)_moe|relative_|rel_emb|pos_(key_|query_|q_)?proj"
+)
 # Inputs that are `hidden.view(-1, width)`.
 _FOLDED = re.compile(r"(^|\.)(shared_experts?(_gate)?|router|gate)(\.|$)")
 _FOLDED_IN_OPT = ("fc1", "fc2", "final_layer_norm")
