@@ -1,10 +1,13 @@
 import os
 
+import huggingface_hub.constants
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # each TRL trainer would report its run
+# Each TRL trainer would report its run. The variable is for child processes.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
 
 settings.register_profile(
     "seeded",

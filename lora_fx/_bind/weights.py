@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._errors import UnsupportedError
 from .._layers.quantized import dequantized, is_quantized
-from .._model.merge import _exact
+from .._model.merge import exact_tensor
 from .._model.tree import SLOTS, is_spread, join, unwrap, walk
 from .._model.values import values_of
 from .bound import Bound
@@ -56,7 +56,9 @@ def _merged(key: str, module: nn.Module, name: str) -> Tensor:
         start = dequantized(module, start)
     if SLOTS not in module._modules or name not in _slots(module).names:
         return start
-    return _exact(module, name, start, start.device, _slots(module).resolved()).to(start.dtype)
+    return exact_tensor(module, name, start, start.device, _slots(module).resolved()).to(
+        start.dtype
+    )
 
 
 def _is_close(first: Tensor, second: Tensor) -> bool:

@@ -175,7 +175,7 @@ def eager_lazy(layer: Adapted, name: str) -> Tensor:
     sources = layer.differentiable()
     like = None if sources is None or is_transformed() else layer.own(name)
     if sources is None or like is None or not like.is_floating_point():
-        tensor = cast(LazyTensor, Tensor._make_subclass(LazyTensor, _EMPTY))
+        tensor = Tensor._make_subclass(LazyTensor, _EMPTY)
     else:
         # With no tensors to hand the gradient to, backward must still come here, to say so.
         sources = [*sources, like] if sources else [torch.empty(0, requires_grad=True)]

@@ -70,7 +70,7 @@ class View(Copier):
             if self.is_audited:  # the audit cannot see into a graph
                 return self.follow(function)
             if self._call.route is not None and self._call.route.wants_gradients:
-                return functools.partial(_checked_call, super().make(value))
+                return functools.partial(_checked_call, cast(FunctionType, super().make(value)))
         return super().make(value)
 
     def _stand_in(self, wrapper: nn.Module, inner: str) -> nn.Module | None:

@@ -75,7 +75,7 @@ def _stand_in(wrapper: nn.Module, inside: Callable[[], nn.Module]) -> nn.Module 
         cast("FullyShardedDataParallel", wrapper).check_is_root()
     elif not is_a(wrapper, "torch", "DistributedDataParallel"):
         return None
-    stand_in = alias(wrapper, _stand_in_class(type(wrapper), name))
+    stand_in = alias(wrapper, _stand_in_class(cast(type, type(wrapper)), name))
     object.__setattr__(stand_in, "_lora_fx_inside", inside)
     return stand_in
 

@@ -234,7 +234,9 @@ class Bank:
                 self._watch.guard_backward(tensors)
         elif not is_transformed():
             keep_static(tensors)
-        return Selection(self._layout, tensors, ids.to(tensors[0].device), None, weights, check)
+        device = tensors[0].device
+        ids = ids.to(device, non_blocking=device.type != "cpu")  # `ids` is a copy of our own
+        return Selection(self._layout, tensors, ids, None, weights, check)
 
     def set_(self, slot: int | str, adapter: Adapter, name: str | None = None) -> None:
         """Refill a slot in place. If the adapter does not fit, the slot stays as it was.

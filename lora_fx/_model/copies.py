@@ -59,9 +59,10 @@ class Copier:
         rebuild = _REBUILDERS.get(type(value))
         if rebuild is not None:
             return rebuild(value, self.follow)
-        if isinstance(value, (tuple, frozenset)):
-            items = [self.follow(item) for item in value]
-            return (tuple if isinstance(value, tuple) else frozenset).__new__(type(value), items)
+        if isinstance(value, tuple):  # not through its class, which may take fields
+            return tuple.__new__(type(value), [self.follow(item) for item in value])
+        if isinstance(value, frozenset):
+            return frozenset.__new__(type(value), [self.follow(item) for item in value])
         blank = self.blank(value)
         self._unfilled.append((value, blank))
         return blank

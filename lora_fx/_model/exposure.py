@@ -96,7 +96,7 @@ def weight_holders(references: References, layers: Mapping[str, nn.Module]) -> d
     """The ids of what keeps a weight of one of the layers, other than a module's own table."""
     modules = [value for value in references.objects.values() if isinstance(value, nn.Module)]
     tables = {id(module._parameters) for module in modules}
-    found = {}
+    found: dict[int, str] = {}
     for path, layer in layers.items():
         for weight in [p for p in layer._parameters.values() if p is not None and p.ndim > 1]:
             for holder in set(references.holders(id(weight))) - tables:

@@ -165,7 +165,7 @@ def _merge_module(
         start = None if old is None else values_of(module, name)
         like = values_of(module, weight_name) if start is None else start
         assert like is not None
-        exact = _exact(module, name, start, like.device, parts)
+        exact = exact_tensor(module, name, start, like.device, parts)
         value = exact.to(like.dtype, memory_format=torch.contiguous_format, copy=True)
         if value.is_floating_point() and (share := _lost(exact, value, start)) > LOST_SHARE:
             lost[key] = share
@@ -189,7 +189,7 @@ def _merge_module(
             )
 
 
-def _exact(
+def exact_tensor(
     module: nn.Module, name: str, start: Tensor | None, device: torch.device, parts: Parts
 ) -> Tensor:
     """The module's tensor `name` with its entries folded in, before any rounding."""

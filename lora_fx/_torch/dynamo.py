@@ -16,7 +16,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _frames = torch._C._dynamo.eval_frame
-_SEES_NEW_FORWARD = hasattr(torch._dynamo.side_effects, "AttrMutationKind")
+_MUTATION_KINDS = getattr(torch._dynamo.side_effects, "AttrMutationKind", None)  # from torch 2.13
 
 
 def never_a_graph(*, callees: bool) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -98,7 +98,7 @@ def begin_overlay() -> None:
 
 def overlay(target: object, values: Mapping[str, object]) -> None:
     """Give `target` these attributes in Dynamo's picture of it, until the group ends."""
-    if "forward" in values and not _SEES_NEW_FORWARD:
+    if "forward" in values and _MUTATION_KINDS is None:
         # torch 2.11 goes straight to the class's forward unless the module seems to have hooks.
         # This table only holds flags by hook id, so an entry for no hook changes nothing else.
         flags = getattr(target, "_forward_hooks_with_kwargs") or {-1: True}  # noqa: B009
@@ -131,11 +131,10 @@ def _set(context: ComptimeContext) -> None:
     stored = effects.store_attr_mutations.setdefault(target, {})
     trace.overlays[-1].append((target, name, value, stored.get(name)))
     stored[name] = value  # not `store_attr`, which refuses inside a checkpoint
-    if hasattr(effects, "attr_mutation_kinds"):  # from torch 2.13
-        kinds = torch._dynamo.side_effects.AttrMutationKind
+    if (kinds := _MUTATION_KINDS) is not None:
         # A module call looks for `forward` in the instance dict alone, and else runs the class's.
         kind = kinds.INSTANCE_DICT if name == "forward" else kinds.GENERIC_SETATTR
-        effects.attr_mutation_kinds.setdefault(target, {})[name] = kind
+        vars(effects)["attr_mutation_kinds"].setdefault(target, {})[name] = kind
 
 
 def _end(context: ComptimeContext) -> None:
@@ -169,7 +168,8 @@ def ask_while_tracing(question: Callable[[Trace, R], str | None], about: R) -> s
     No guard covers what it reads.
     """
     comptime(_ask)
-    return _last_answer()
+    answer: str | None = _last_answer()
+    return answer
 
 
 def _ask(context: ComptimeContext) -> None:

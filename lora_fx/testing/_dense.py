@@ -41,7 +41,7 @@ def dense_model(model: nn.Module, adapter: Adapter) -> nn.Module:
         if isinstance(entry, Replacement):
             _put(module, name, entry.value if entry.trained else entry.value.clone())
         elif isinstance(entry, Tokens):
-            weight = module.weight.clone()
+            weight = torch.clone(getattr(module, "weight"))  # noqa: B009
             weight[entry.ids.long()] = entry.rows.to(weight.dtype)
             _put(module, "weight", weight)
         elif name:
