@@ -1,4 +1,4 @@
-"""Train on a quantized base: --scheme nf4 (bitsandbytes) or int8 (torchao)."""
+"""Train on a quantized base and merge: --scheme nf4 or llm-int8 (bitsandbytes), int8 (torchao)."""
 
 import tempfile
 
@@ -13,6 +13,8 @@ if options.scheme == "int8":
     from torchao.quantization import Int8WeightOnlyConfig
 
     config = transformers.TorchAoConfig(Int8WeightOnlyConfig())
+elif options.scheme == "llm-int8":
+    config = transformers.BitsAndBytesConfig(load_in_8bit=True)
 else:
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
 
@@ -31,5 +33,20 @@ fit(
     options.steps,
     options.scheme,
 )
-print("quantized:", continuations(lx.bind(model, adapter).eval(), tokenizer, [PROMPT]))
-print("merged into the plain model:", continuations(lx.merge(plain, adapter), tokenizer, [PROMPT]))
+
+with tempfile.TemporaryDirectory() as folder:
+    lx.merge(model, adapter, dequantize=True).save_pretrained(folder)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(folder)  # needs no quantizer
+
+
+@torch.no_grad()
+def logit_error(candidate):
+    """The mean distance from the logits of the quantized model with its adapter."""
+    ids, mask = batch
+    expected = forward(adapter, ids, attention_mask=mask).logits
+    return (candidate(ids, attention_mask=mask).logits - expected)[mask.bool()].abs().mean()
+
+
+print(f"merged into the dequantized model: mean logit error {logit_error(merged):.1e}")
+print(f"merged into the original model: {logit_error(lx.merge(plain, adapter)):.1e}")
+print(continuations(merged, tokenizer, [PROMPT]))

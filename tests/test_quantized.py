@@ -16,6 +16,7 @@ from transformers.integrations import bitnet
 from zoo import batch, build
 
 import lora_fx as lx
+from lora_fx.cli import main
 from lora_fx.testing import assert_near, randomized
 
 SCHEMES = {
@@ -88,6 +89,20 @@ def test_dequantizing_agrees_with_transformers_and_keeps_the_dtype(scheme, tmp_p
     else:
         expected = dict(model.dequantize().state_dict())
     assert_near(dict(merged.state_dict()), expected, 1e-2)
+
+
+@pytest.mark.parametrize("scheme", ["nf4", "int8", "torchao"])
+def test_the_command_dequantizes(scheme, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model, _ = quantize(scheme, tmp_path)
+    model.save_pretrained("quantized")
+    adapter = randomized(lx.init(model), size=0.05)
+    lx.save(adapter, "adapter")
+    assert main(["merge", "quantized", "adapter", "out"]) == 2
+    assert "dequantize" in capsys.readouterr().err
+    assert main(["merge", "quantized", "adapter", "out", "--dequantize"]) == 0
+    reloaded = T.AutoModelForCausalLM.from_pretrained("out")
+    assert_near(reloaded.state_dict(), lx.merge(model, adapter, dequantize=True).state_dict(), 0)
 
 
 def four_bit(nested=False):
@@ -202,7 +217,7 @@ def test_all_linear_warns_of_a_quantized_layer_that_it_leaves_out(make):
 def test_masks_and_index_tables_are_not_taken_for_quantized_weights():
     model = nn.Sequential(nn.Linear(8, 8)).requires_grad_(False)
     model.mask = nn.Buffer(torch.ones(1, 1, 5, 5, dtype=torch.uint8))
-    model.index = nn.Buffer(torch.ones(5, 5, dtype=torch.int64))
+    model.index = nn.Buffer(torch.ones(5, 5, dtype=torch.int32))
     assert type(lx.merge(model, lx.init(model), dequantize=True)[0]) is nn.Linear
 
 

@@ -6,8 +6,10 @@ from typing import Self, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .._errors import LoraWarning, UnsupportedError
+from .._hooks import Hook
 from .._value.entries import (
     Entry,
     Factors,
@@ -20,6 +22,9 @@ from .._value.entries import (
 )
 
 R = TypeVar("R")
+
+# Why this forward hook of a library's cannot work on `Slots`, whose input is no activation.
+HOOK_REFUSAL: Hook[[Callable[..., object]], str] = Hook()
 
 _DROPOUT = "input_dropout"  # not "dropout", which names a bank's tensor of rates
 
@@ -95,7 +100,7 @@ class Slots(nn.Module):
             return [t.to(self.destination) for t in tensors]
         # DataParallel and FSDP move a module's parameters and buffers without calling `.to()` on
         # it, which leaves the scales behind.
-        device = tensors[self.fields[0] in self.data].device  # only token ids come before values
+        device = tensors[int(self.fields[0] in self.data)].device  # token ids come before rows
         return [t if t.device == device else t.to(device, non_blocking=t.is_cpu) for t in tensors]
 
     def parts(self) -> dict[str, Entry]:
@@ -114,6 +119,13 @@ class Slots(nn.Module):
 
     def forward(self, use: Callable[..., R], /, *args: object, **kwargs: object) -> R:
         return use(self.resolved(), *args, **kwargs)
+
+    def register_forward_hook(
+        self, hook: Callable[..., object], **options: bool
+    ) -> RemovableHandle:
+        if (reason := HOOK_REFUSAL.first(hook)) is not None:
+            raise UnsupportedError(reason)
+        return super().register_forward_hook(hook, **options)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow `.to()`, but keep the values through `.to_empty()`, which is for the base."""

@@ -87,6 +87,27 @@ def _stand_in_class(cls: type, name: str) -> type[nn.Module]:
 
 
 @AROUND_CALL.register
+def _refuse_split_ties(model: nn.Module) -> None:
+    """Each FSDP unit flattens a copy of its own, so the two would train apart."""
+    binding = vars(model).get("_lora_fx_binding")
+    if binding is None or not binding.tied or model._lora_fx_path:
+        return
+    units = _fsdp1_units(model)
+    unit_of = {id(member): id(unit) for unit in units for member in _members(unit.module)}
+
+    def unit_holding(key: str) -> int | None:
+        path = key if locate(model, key) is not None else key.rpartition(".")[0]
+        return unit_of.get(id(locate(model, join(path, SLOTS))))
+
+    for key, tied in binding.tied.items() if units else ():
+        if unit_holding(key) != unit_holding(tied.source):
+            raise UnsupportedError(
+                f"{key!r} shares the adapter's tensors with {tied.source!r}, but FSDP has put them "
+                "in two units. Use FSDP2, or use_orig_params=True and a policy without lx.Slots"
+            )
+
+
+@AROUND_CALL.register
 def _keep_marks(model: nn.Module) -> Callable[[], None] | None:
     """Undo what a call that needs no gradient from a frozen FSDP unit does to the unit.
 

@@ -30,7 +30,11 @@ def is_quantized(weight: Tensor) -> bool:
 
 def is_quantized_layer(module: nn.Module) -> bool:
     """Whether the module itself, not a child of it, computes with quantized weights."""
-    return bool(IS_QUANTIZED_CLASS.first(type(module))) or _has_packed_tensor(module)
+    if IS_QUANTIZED_CLASS.first(type(module)) or is_quantized_linear(module):
+        return True
+    if module._modules:  # a block's integer buffers are tables of indices
+        return any(map(is_quantized, module.parameters(recurse=False)))
+    return _has_packed_tensor(module)
 
 
 def is_quantized_linear(module: nn.Module) -> bool:

@@ -16,6 +16,8 @@ from .tree import Modules, join
 EXECUTION_DEVICE: Hook[[nn.Module], torch.device] = Hook()
 # The values of a module's tensor that is on the meta device, if they are kept elsewhere.
 OFFLOADED: Hook[[nn.Module, str], Tensor] = Hook()
+# Told before a module's own tensors are read. A library that has emptied them raises.
+BEFORE_READING: Hook[[nn.Module], None] = Hook()
 # Told before a model's parameters are read, to put back what a call has left gathered.
 SETTLE: Hook[[nn.Module], None] = Hook()
 
@@ -27,6 +29,7 @@ def settle(model: nn.Module) -> None:
 
 def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
     """The device and dtype of new factors for a module. They get real values on a meta base."""
+    BEFORE_READING.each(module)
     weight = next(chain(module.parameters(), module.buffers()), None)  # a packed one is a buffer
     device = torch.device("cpu") if weight is None or weight.is_meta else weight.device
     wide = weight is not None and weight.dtype == torch.float64
@@ -35,6 +38,7 @@ def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
 
 def values_of(module: nn.Module, name: str) -> Tensor | None:
     """All of a tensor's values, though it be sharded or offloaded. None if it has none yet."""
+    BEFORE_READING.each(module)
     tensor = getattr(module, name, None)
     if not isinstance(tensor, Tensor):
         raise UnsupportedError(

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from .._call.traced import INNER_FORWARD
-from .._model.values import EXECUTION_DEVICE, OFFLOADED
+from ..._call.traced import INNER_FORWARD
+from ..._model.values import EXECUTION_DEVICE, OFFLOADED
 
 
 @INNER_FORWARD.register

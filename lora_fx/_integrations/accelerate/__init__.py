@@ -1,0 +1,1 @@
+"""accelerate: its device hooks, and how it loads and checkpoints a model under FSDP."""

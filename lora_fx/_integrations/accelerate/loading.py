@@ -1,0 +1,116 @@
+"""How accelerate shards a model: by the names of classes, and by way of the meta device."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..._bind.bind import ROOT_MIXIN
+from ..._bind.slots import Slots
+from ..._model.tree import is_subclass
+from ..._model.values import OFFLOADED
+
+if TYPE_CHECKING:
+    from torch.nn.modules.module import _IncompatibleKeys
+
+    _Base = nn.Module
+else:  # the class of the model comes after this one among the bases
+    _Base = object
+
+_UNITS = "_no_split_modules"
+
+
+@OFFLOADED.register
+def _sent_by_the_first_rank(module: nn.Module, name: str) -> Tensor | None:
+    """Zeros, on a rank that leaves its weights on the meta device until accelerate shards them.
+
+    What starts from those, such as a head that is trained whole, is then overwritten with the
+    first rank's values. Without this `lx.init` would raise on every rank but the first.
+    """
+    if "transformers" not in sys.modules or not torch.distributed.is_available():
+        return None
+    from transformers.integrations import is_fsdp_enabled
+
+    if not is_fsdp_enabled() or torch.distributed.get_rank() == 0:
+        return None
+    tensor: Tensor = getattr(module, name)
+    return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+
+class KeepsTies(_Base):
+    """Mixed into every bound model: tied parts of the adapter stay one Parameter.
+
+    `.to("meta")` and `load_state_dict(assign=True)` give each module a new Parameter. accelerate
+    ties the base again afterwards, but a head would then keep a stale copy of its embedding's rows.
+    """
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        with _keeping_ties(self):
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
+    ) -> "_IncompatibleKeys":
+        with _keeping_ties(self):
+            result: _IncompatibleKeys = super().load_state_dict(state_dict, strict, assign)
+        return result
+
+
+def _ties(model: nn.Module) -> list[list[tuple[Slots, str]]]:
+    """For each of the adapter's Parameters that several layers hold: where they hold it."""
+    places: dict[int, list[tuple[Slots, str]]] = {}
+    for slots in (module for module in model.modules() if isinstance(module, Slots)):
+        for name, parameter in slots.named_parameters(recurse=False, remove_duplicate=False):
+            places.setdefault(id(parameter), []).append((slots, name))
+    return [group for group in places.values() if len(group) > 1]
+
+
+@contextmanager
+def _keeping_ties(model: nn.Module) -> Iterator[None]:
+    ties = _ties(model)
+    yield
+    for (source, source_name), *others in ties:
+        for slots, name in others:
+            slots._parameters[name] = source._parameters[source_name]
+
+
+class NamesItsUnits(_Base):
+    """Mixed into a bound transformers model: under FSDP 1, each layer's adapter is a unit.
+
+    accelerate makes a unit of each class named here. One unit takes one dtype and, by default, one
+    `requires_grad`, so it cannot hold both a frozen bf16 layer and its fp32 factors.
+    """
+
+    @property
+    def _no_split_modules(self) -> object:
+        names = vars(self).get(_UNITS, getattr(super(), _UNITS, None))
+        if not names or not _is_fsdp1_in_use() or _ties(self):  # units cannot share a Parameter
+            return names
+        return type(names)([*names, Slots.__name__])
+
+    @_no_split_modules.setter
+    def _no_split_modules(self, names: object) -> None:
+        vars(self)[_UNITS] = names
+
+
+def _is_fsdp1_in_use() -> bool:
+    if "accelerate" not in sys.modules:
+        return False
+    from accelerate.state import AcceleratorState, is_initialized
+
+    plugin = getattr(AcceleratorState(), "fsdp_plugin", None) if is_initialized() else None
+    return plugin is not None and bool(plugin.fsdp_version == 1)
+
+
+@ROOT_MIXIN.register
+def _keeps_ties(_: type) -> type:
+    return KeepsTies
+
+
+@ROOT_MIXIN.register
+def _names_its_units(cls: type) -> type | None:
+    return NamesItsUnits if is_subclass(cls, "transformers", "PreTrainedModel") else None

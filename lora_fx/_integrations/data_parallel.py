@@ -1,0 +1,38 @@
+"""`nn.DataParallel`, which copies every module for each device, anew in each call."""
+
+import copy
+from typing import TYPE_CHECKING, Self
+
+from torch import nn
+
+from .._bind.bind import ROOT_MIXIN
+from .._bind.binding import Binding
+
+if TYPE_CHECKING:
+    _Base = nn.Module
+else:  # the class of the model comes after this one among the bases
+    _Base = object
+
+
+class Replicable(_Base):
+    """Mixed into every bound model."""
+
+    _lora_fx_binding: Binding
+
+    def _replicate_for_data_parallel(self) -> Self:
+        """A replica gets a plan of its own.
+
+        A plan remembers which objects lead to the adapted layers. Replicas are other objects and
+        run side by side in threads, so each would find, and might use, what another had put there.
+        """
+        replica: Self = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
+        if "_lora_fx_binding" in vars(self):  # a slice of a bound model has none
+            binding = replica._lora_fx_binding = copy.copy(self._lora_fx_binding)
+            binding.plan = copy.copy(binding.plan)
+            binding.originals = self._lora_fx_binding.originals  # which copying leaves out
+        return replica
+
+
+@ROOT_MIXIN.register
+def _mixin(_: type) -> type:
+    return Replicable
