@@ -1,5 +1,8 @@
 """diffusers' memory savers and caches, turned on before and after binding."""
 
+from unittest import mock
+
+import accelerate
 import diffusers
 import pytest
 import torch
@@ -21,8 +24,16 @@ def broadcast(pipe):
     )
 
 
+def sequential(pipe, _):
+    """The pipeline asks accelerate for the device "cpu:0", on which that fails."""
+    real = accelerate.cpu_offload
+    with mock.patch("accelerate.cpu_offload", lambda model, _, **more: real(model, CPU, **more)):
+        pipe.enable_sequential_cpu_offload(device="cpu")
+
+
 SETTINGS = {
     "model": lambda pipe, _: pipe.enable_model_cpu_offload(device="cpu"),
+    "sequential": sequential,
     "leaves": lambda pipe, _: pipe.enable_group_offload(CPU, offload_type="leaf_level"),
     "blocks on disk": lambda pipe, folder: pipe.transformer.enable_group_offload(
         CPU, offload_to_disk_path=folder, **BLOCKS
