@@ -74,6 +74,8 @@ def test_each_gives_the_dense_result(setting, when, tmp_path):
         assert_near(generate(bound, **steps), expected)
     assert bound.adapter.fingerprint() == adapter.fingerprint() == fingerprint
     assert torch.equal(generate(pipe, **steps), base)
+    lx.save(bound, tmp_path / "adapter")
+    assert lx.load(tmp_path / "adapter", bound).fingerprint() == fingerprint
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

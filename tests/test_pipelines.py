@@ -44,7 +44,7 @@ def test_the_targets_are_in_the_denoiser_and_the_text_encoders():
         lx.bind(lx.bind(flux, None), None)
 
 
-def test_a_bound_pipeline_holds_the_adapter_itself():
+def test_a_bound_pipeline_holds_the_adapter_itself(tmp_path):
     pipe = build("sd")
     adapter = lx.init(pipe, ["to_q", "q_proj"])
     bound = lx.bind(pipe, adapter)
@@ -57,6 +57,9 @@ def test_a_bound_pipeline_holds_the_adapter_itself():
     assert_differs(expected, generate(pipe))
     assert_near(generate(copy.deepcopy(bound)), expected)
     assert_near(generate(pickle.loads(pickle.dumps(bound))), expected)
+    bound.unet.conv_in.requires_grad_()
+    with pytest.warns(lx.LoraWarning, match=r"conv_in.weight. is unfrozen"):
+        lx.save(bound, tmp_path)
 
 
 @pytest.mark.parametrize("family", SCALE_HOLDER)

@@ -88,7 +88,7 @@ def save(
     """
     if not isinstance(folder, (str, os.PathLike)):
         raise OptionError(f"expected the path of a folder, got {type(folder).__name__}")
-    is_model = isinstance(adapter, nn.Module)
+    is_model = not isinstance(adapter, Adapter)
     shared = isinstance(adapter, nn.Module) and is_spread(adapter)
     held = adapter_of(adapter) if isinstance(adapter, nn.Module) else BOUND_ADAPTER.first(adapter)
     held = adapter if held is None and not isinstance(adapter, nn.Module) else held

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from torch import Tensor
 
-from ..._bind.saving import adapter_of
+from ..._bind.saving import bound_in
 from ..._call.routing import is_off
 from ..._errors import RowError
 from ..._hooks import load_integrations
@@ -61,7 +61,7 @@ class BoundPipeline:
         held = self._lora_fx_held
         if held.selection is not None or not held.is_linear:
             return held.selection
-        parts = {name: as_adapter(adapter_of(vars(self)[name])) for name in held.is_linear}
+        parts = {name: as_adapter(bound_in(vars(self)[name]).adapter) for name in held.is_linear}
         return assemble(*pack(entries_of_whole(parts)), held.origin)
 
     def __getattribute__(self, name: str) -> object:

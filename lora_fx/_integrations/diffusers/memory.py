@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ..._bind.bind import INNER_MIXIN
+from ..._bind.bound import Bound
 from ..._model.merge import WHILE_MERGING
 from ..._model.owned import COPIED, owned_copy
 from ..._model.tree import READABLE, SLOTS, is_a
@@ -48,6 +49,13 @@ def without_slots(models: Iterable[nn.Module]) -> Iterator[list[nn.Module]]:
     finally:
         for module, slots in holders.items():
             module._modules[SLOTS] = slots
+
+
+@SETTLE.register
+def _forget_samples(model: nn.Module) -> None:
+    """A save would take the garbage in an offloaded base for changes that were made to it."""
+    if isinstance(model, Bound) and _on_disk(model):
+        model._lora_fx_binding.samples = None
 
 
 @SETTLE.register

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from ..._bind.bind import BIND_PARTS, bind
+from ..._bind.saving import adapter_of
 from ..._bind.unbind import unbind
 from ..._call.functional import Value
 from ..._errors import UnsupportedError
@@ -119,4 +120,8 @@ def _rebuilt(
 
 @BOUND_ADAPTER.register
 def _bound_adapter(value: object) -> object:
-    return value.adapter if isinstance(value, BoundPipeline) else None
+    if not isinstance(value, BoundPipeline):
+        return None
+    for name in value._lora_fx_held.is_linear:
+        adapter_of(vars(value)[name])  # warns of changes to the base, which a save leaves behind
+    return value.adapter
