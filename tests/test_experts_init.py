@@ -60,7 +60,7 @@ def test_bad_uses_of_experts_are_refused():
     experts = model.model.layers[1].mlp.experts
     experts.down_proj = nn.Parameter(experts.down_proj.to(torch.float8_e4m3fn), False)
     with pytest.raises(lx.TargetError, match=r"1\.mlp\.experts\.down_proj' is quantized"):
-        lx.init(model, experts=True)
+        lx.init(model, None, experts=True)
 
 
 def test_all_linear_says_once_that_it_passes_experts_over():

@@ -83,7 +83,7 @@ class Grouped:
     def linear(self, x: Tensor, stack: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         stack = stack if transposed else stack.mT
         if torch.compiler.is_compiling() and not (stack.requires_grad or in_function_transform()):
-            y: Tensor = _Frozen.apply(x, stack, self._ends, self._multiply)
+            y: Tensor = _Frozen.apply(x, stack, self._ends, self._multiply)  # type: ignore[no-untyped-call]
         else:
             y = self._multiply(x, stack, self._ends)
         return y if bias is None else (y + bias).to(y.dtype)

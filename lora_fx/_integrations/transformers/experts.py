@@ -56,7 +56,7 @@ class RoutedExperts(Experts):
 
     implementations: tuple[str | None, ...] = _IMPLEMENTATIONS
 
-    def _run(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def _run(self, args: tuple[Tensor, ...], kwargs: dict[str, object]) -> object:
         module, given = cast(_Module, self.module), _in_order(args, kwargs)
         implementation = module.config._experts_implementation
         up = "gate_up_proj" if module.has_gate else "up_proj"
@@ -99,7 +99,7 @@ class Llama4Experts(Experts):
     `a` on the side of the output.
     """
 
-    def _run(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def _run(self, args: tuple[Tensor, ...], kwargs: dict[str, object]) -> object:
         given = _in_order(args, kwargs)
         if len(given) != 1 or not self._has_only_factors(("gate_up_proj", "down_proj")):
             return super()._run(args, kwargs)
@@ -140,5 +140,5 @@ def _folded_experts(modules: Mapping[str, nn.Module]) -> dict[str, str] | None:
     """Fused experts get all the tokens of the block around them, one row after another."""
     classes = {path: plain_class(m) for path, m in modules.items() if path.endswith(".experts")}
     fused = [p for p, c in classes.items() if _layer_class(c) and c.__name__ not in _SOME_TOKENS]
-    known = rows._known_rows(modules) if fused else {}
+    known = (rows._known_rows(modules) if fused else None) or {}
     return {path: FOLDED for path in fused if known.get(path.rpartition(".")[0]) == FIRST}
