@@ -78,14 +78,14 @@ class SavesAdapterOnly(_Base):
     def _save_to_state_dict(self, *args: object, **kwargs: object) -> None:
         outer = _asked_for_adapter_only(_SAVING)
         if outer is not None and _drop_the_base not in outer._state_dict_hooks.values():
-            outer.register_state_dict_post_hook(_drop_the_base)  # type: ignore[no-untyped-call]
-        super()._save_to_state_dict(*args, **kwargs)  # type: ignore[no-untyped-call]
+            outer.register_state_dict_post_hook(_drop_the_base)
+        super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: object, **kwargs: object) -> None:
         outer = _asked_for_adapter_only(_LOADING)
         if outer is not None and _excuse_the_base not in outer._load_state_dict_post_hooks.values():
-            outer.register_load_state_dict_post_hook(_excuse_the_base)  # type: ignore[no-untyped-call]
-        super()._load_from_state_dict(*args, **kwargs)  # type: ignore[no-untyped-call]
+            outer.register_load_state_dict_post_hook(_excuse_the_base)
+        super()._load_from_state_dict(*args, **kwargs)
 
 
 @ROOT_MIXIN.register

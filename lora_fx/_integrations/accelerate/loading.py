@@ -32,7 +32,7 @@ def _sent_by_the_first_rank(module: nn.Module, name: str) -> Tensor | None:
     """
     if "transformers" not in sys.modules or not torch.distributed.is_available():
         return None
-    from transformers.integrations import is_fsdp_enabled
+    from transformers.integrations.fsdp import is_fsdp_enabled
 
     if not is_fsdp_enabled() or torch.distributed.get_rank() == 0:
         return None
@@ -100,7 +100,7 @@ class NamesItsUnits(_Base):
 def _is_fsdp1_in_use() -> bool:
     if "accelerate" not in sys.modules:
         return False
-    from accelerate.state import AcceleratorState, is_initialized
+    from accelerate.state import AcceleratorState, is_initialized  # type: ignore[import-untyped]
 
     plugin = getattr(AcceleratorState(), "fsdp_plugin", None) if is_initialized() else None
     return plugin is not None and bool(plugin.fsdp_version == 1)
