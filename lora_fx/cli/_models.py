@@ -4,6 +4,7 @@ import dataclasses
 import os
 import sys
 import tempfile
+import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,13 +12,14 @@ from typing import TYPE_CHECKING
 import torch
 
 from .. import _api as lx
-from .._errors import FileError, OptionError, listing, printable, require
+from .._errors import FileError, LoraWarning, OptionError, listing, printable, require
 from .._files.atomic import CONFIG, copy_access
 from .._files.finding import open_source
 from .._files.load import fitted
 from .._files.reading import Json
 from .._files.source import in_peft_spelling
 from .._integrations.transformers import checkpoints
+from .._layers.quantized import is_quantized_layer
 from .._model.tree import walk
 from .._value.entries import untied
 
@@ -83,6 +85,13 @@ def merge(options: Namespace) -> tuple[Json, str]:
     if random:
         title = f"neither {options.model} nor the adapter has these, so they would be random"
         raise FileError(listing(title, random, "Give the model that the adapter was trained on."))
+    if options.dequantize and not any(map(is_quantized_layer, model.modules())):
+        warnings.warn(
+            f"{options.model} is not quantized, so --dequantize changes nothing. If the adapter "
+            "was trained on a quantized model, save that one and merge into it",
+            LoraWarning,
+            stacklevel=1,
+        )
     _progress(f"merging {len(adapter)} entries")
     merged = lx.merge(model, adapter, dequantize=options.dequantize)
     _progress(f"writing {options.out}")
