@@ -133,7 +133,8 @@ def test_dequantize_is_passed_to_merge(run, monkeypatch):
         "lora_fx._api.merge", lambda *args, **kw: asked.append(kw) or merge(*args, **kw)
     )
     for flags in ([], ["--dequantize"]):
-        assert run("merge", "model", "adapter", "out", "--force", *flags)[0] == 0
+        status, _, err = run("merge", "model", "adapter", "out", "--force", *flags)
+        assert (status, "is not quantized" in err) == (0, bool(flags))
     assert asked == [{"dequantize": False}, {"dequantize": True}]
 
 
