@@ -6,6 +6,7 @@ import functools
 import gc
 import pickle
 import sys
+import textwrap
 import threading
 import warnings
 import weakref
@@ -437,6 +438,101 @@ def test_a_call_leaves_no_cycle_that_holds_the_adapter():
             assert [ref() for ref in gone] == [None] * len(gone)
     finally:
         gc.enable()
+
+
+def script(text):
+    """Run code as a script does, with its variables as globals."""
+    scope = {"__name__": "script", "lx": lx, "nn": nn, "chain": chain, "P": P}
+    exec(textwrap.dedent(text), scope)
+    return scope
+
+
+def test_an_attribute_that_shares_its_name_with_a_global_is_no_way_to_a_layer():
+    scope = script("""
+        class Outer(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.model = chain()
+
+            def forward(self, x):
+                return self.model(x)
+
+        model = Outer()
+    """)
+    assert lx.merge(scope["model"], P("model.0"))(one()).item() == 3
+
+
+@pytest.mark.parametrize("backend", [None, "eager"])
+@pytest.mark.parametrize("where", ["bound", "bound[0]"])
+def test_a_forward_that_reaches_the_old_one_through_a_global(where, backend):
+    scope = script(f"""
+        bound = lx.bind(chain(), P())
+        old = {where}.forward
+        {where}.forward = lambda x: old(x)
+    """)
+    run = compiled(scope["bound"], backend)
+    assert [run(one(), enabled=on).item() for on in (True, False)] == [3, 1]
+
+
+def test_an_object_that_held_a_layer_already_and_becomes_a_hook():
+    model = chain()
+    forward, box = lx.functional(model), Box(model[0])
+    assert [forward(P(), one()).item() for _ in range(2)] == [3, 3]
+    model.register_forward_hook(lambda _, __, y: box.run(y))
+    assert forward(P(), one()).item() == 9
+
+
+class Roundabout(Headed):
+    def in_place(self, x):
+        return F.linear(x, self.head.weight).mul_(1)
+
+    def from_a_batch(self, batch):
+        return self._weight() * batch["x"]
+
+    def _weight(self):
+        return self.head.weight
+
+
+def test_methods_that_read_a_weight_in_roundabout_ways():
+    bound = lx.bind(Roundabout(), P("head"))
+    assert (bound.in_place(one()).item(), bound.from_a_batch({"x": one()}).item()) == (3, 3)
+
+
+def test_the_base_may_be_an_argument_of_the_call():
+    class Drafted(nn.Sequential):
+        def forward(self, x, draft=None):
+            return self[0](x) + (0 if draft is None else draft(x))
+
+    model = Drafted(unit())
+    assert [adapted(e, model, P())(one(), draft=model).item() for e in ENTRIES[:2]] == [4, 4]
+
+
+def test_merging_a_traced_module():
+    assert lx.merge(torch.fx.symbolic_trace(chain()), P())(one()).item() == 3
+
+
+@pytest.mark.parametrize("entry", ENTRIES[:2])
+def test_an_object_that_holds_the_model_keeps_what_its_backward_hook_stores(entry):
+    class Recorder(Box):
+        def hook(self, _, grads, __):
+            self.grad = grads[0].item()
+
+    model = chain()
+    run = adapted(entry, model, P())
+    recorder = Recorder(run if entry == "bind" else model)
+    recorder.item[0].register_full_backward_hook(recorder.hook)
+    run(one().requires_grad_()).backward()
+    assert recorder.grad == 3
+
+
+def test_dropping_a_view_does_not_finalize_the_model():
+    class Owner(nn.Sequential):
+        def __del__(self):
+            self.log.append("released")
+
+    model = Owner(unit())
+    model.log = []
+    assert (lx.functional(model)(P(), one()).item(), model.log) == (3, [])
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """A bound model's call: the engine's `Call`, with each layer's entries taken from its `Slots`."""
 
+import functools
+import threading
 from collections.abc import Callable
 from types import MethodType
 from typing import Concatenate, ParamSpec, TypeVar, cast
@@ -26,6 +28,37 @@ from .slots import Slots
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+class _Outer(threading.local):
+    """The switch of each bound model's call that this thread is inside.
+
+    A global leads to the bound model itself and not to the call's view, so a module that is reached
+    that way enters again. It has to take the switch of the call that it is part of.
+    """
+
+    def __init__(self) -> None:
+        self.switches: dict[int, bool | Tensor] = {}
+
+    @never_a_graph(callees=False)
+    def with_switch(
+        self,
+        binding: Binding,
+        enabled: bool | Tensor,
+        run: Callable[..., R],
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> R:
+        before = self.switches
+        self.switches = {**before, id(binding): enabled}
+        try:
+            return run(*args, **kwargs)
+        finally:
+            self.switches = before
+
+
+OUTER = _Outer()
 
 
 class BoundCall(Call):
@@ -107,6 +140,9 @@ class BoundCall(Call):
 
     def given_forward(self, module: nn.Module) -> Callable[..., object]:
         return as_given(module.forward)
+
+    def foreign_forward(self, module: nn.Module) -> Callable[..., object]:
+        return functools.partial(OUTER.with_switch, self.binding, False, as_given(module.forward))
 
     def originals(self) -> Modules:
         return {} if self.route is None else dict(self.binding.originals.items())

@@ -10,24 +10,39 @@ from collections.abc import Callable, Mapping
 from types import FunctionType, MethodType
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from .._call.call import ADAPTED
 from .._call.engine import Args, Kwargs, run
 from .._errors import UnsupportedError
-from .._model.exposure import names_in
+from .._model.exposure import globals_in, names_in, steps_of
 from .._model.tree import locate
 from .._torch.constant import with_own_code
 from .._torch.dynamo import never_a_graph
 from .._torch.modules import COMPILED_CALL, has_forward_hooks
+from .._torch.tensors import pytree
 from .binding import Binding
-from .call import BoundCall, as_given
+from .call import OUTER, BoundCall, as_given
 
 Method = Callable[..., object]
 When = Callable[["Entrance", bool | Tensor, Args, Kwargs], bool]
 
 _SAVED_FORWARD = "_lora_fx_inner"  # in a pickle: a forward that was set on the instance
 _NUMBERS = itertools.count()
+_TENSORS = ("weight", "bias", "data")
+_WRITES = (
+    "copy_",
+    "fill_",
+    "zero_",
+    "add_",
+    "sub_",
+    "mul_",
+    "div_",
+    "clamp_",
+    "normal_",
+    "uniform_",
+)
 _CODE_NAME = "lora_fx_entrance"
 
 
@@ -66,7 +81,12 @@ def enter(
         return method(module, *args, **kwargs)
     binding, path, below = module._lora_fx_binding, module._lora_fx_path, module._lora_fx_below
     generating = method is getattr(module._lora_fx_class, "generate", None)
+    is_eager = not torch.compiler.is_dynamo_compiling()
+    if is_eager and enabled is True:
+        enabled = OUTER.switches.get(id(binding), True)
     call = BoundCall(module, binding, path, below, enabled, (args, kwargs), generating)
+    if is_eager:
+        return OUTER.with_switch(binding, enabled, run, call, method, args, kwargs)
     return run(call, method, args, kwargs)
 
 
@@ -135,24 +155,42 @@ def entering_methods(cls: type[nn.Module], is_root: bool) -> dict[str, Method]:
             continue
         if name == "generate":  # one view for all of its steps
             methods[name] = entering(method)
-        elif _only_reads_weights(names_in(code)):
+        elif _only_reads_weights(cls, method):
             methods[name] = entering(method, _is_given_a_tensor)
         elif code.co_flags & inspect.CO_VARKEYWORDS:  # it would swallow enabled=
             methods[name] = entering(method, _is_switched)
     return methods
 
 
-def _only_reads_weights(names: set[str]) -> bool:
-    """Other methods reach the adapter by calling modules, or manage the base's own tensors."""
-    writes = any(name.endswith("_") and not name.startswith("_") for name in names)
-    manages = writes or not names.isdisjoint(("data", "Parameter"))
-    return not manages and any(name.endswith(("weight", "bias")) for name in names)
+def _only_reads_weights(cls: type, method: FunctionType) -> bool:
+    """Other methods reach the adapter by calling modules, or manage the base's own tensors.
+
+    The methods and functions that it names count as a part of it.
+    """
+    method = inspect.unwrap(method)
+    code = method.__code__
+    named = [
+        inspect.getattr_static(cls, n, None) for n in names_in(code) if not hasattr(nn.Module, n)
+    ]
+    named += [method.__globals__.get(name) for name in globals_in(code)]
+    helpers = [inspect.unwrap(f).__code__ for f in named if isinstance(f, FunctionType)]
+    steps = [step for part in (code, *helpers) for step in steps_of(part)]
+    if any(
+        name in ("Parameter", "init") or (step.startswith("STORE") and name in _TENSORS)
+        for step, name in steps
+    ):
+        return False
+    names = [name for _, name in steps if name != "data"]
+    after = [
+        later for name, later in itertools.pairwise([*names, ""]) if name.endswith(_TENSORS[:2])
+    ]
+    return bool(after) and not any(name in _WRITES for name in after)
 
 
 def _is_given_a_tensor(_: Entrance, enabled: bool | Tensor, args: Args, kwargs: Kwargs) -> bool:
     """That tells a method that computes from one that ties or resizes weights."""
     return enabled is not True or any(
-        isinstance(value, Tensor) for value in (*args, *kwargs.values())
+        isinstance(value, Tensor) for value in pytree.tree_leaves((args, kwargs))
     )
 
 

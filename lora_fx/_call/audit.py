@@ -3,8 +3,9 @@
 import functools
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,8 @@ _PRODUCTS = frozenset(
         "einsum",
         "t",
         "transpose",
+        "cat",
+        "stack",
         "T",
         "mT",
     ]
@@ -57,7 +60,11 @@ class Audit(TorchFunctionMode):
         self._weights = {id(w): p for p, m in watched if p not in tied for w in _weights(m)}
         # An offloading hook drops a layer's Parameter, and another layer's could then take its id.
         self._kept = [weight for _, module in watched for weight in _weights(module)]
-        self._is_running = False
+        self._is_running, self._excused = False, set[int]()
+
+    def excuse(self, arguments: Iterable[object]) -> None:
+        """A model that the call is given, such as a draft model, may well be the base."""
+        self._excused = {id(value) for value in arguments if isinstance(value, nn.Module)}
 
     def __enter__(self) -> "Audit":
         super().__enter__()  # type: ignore[no-untyped-call]
@@ -104,7 +111,8 @@ class Audit(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         if not torch.compiler.is_compiling():
-            for value in (*args, *kwargs.values()):
+            joined = args[0] if args and func in (torch.cat, torch.stack) else ()
+            for value in (*args, *kwargs.values(), *cast(Sequence[object], joined)):
                 if isinstance(value, nn.Parameter):
                     self._check(self._weights.get(id(value)) if _is_product(func) else None)
         return func(*args, **kwargs)
@@ -115,6 +123,8 @@ class Audit(TorchFunctionMode):
         while frame is not None and frame is not self._outside:
             code = frame.f_code
             owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+            if id(owner) in self._excused:
+                return
             if isinstance(owner, Layer) and owner.facts.path == suspect:
                 return
             if code.co_name == "forward" and suspect is None:

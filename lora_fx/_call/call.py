@@ -144,6 +144,10 @@ class Call:
         """The forward that someone has set on the module itself."""
         return module.forward
 
+    def foreign_forward(self, module: nn.Module) -> Callable[..., object]:
+        """That forward, for a view to run as the base. It does not lead to the module."""
+        return module.forward
+
     def originals(self) -> Modules:
         """If the model is a copy: the modules that it was copied from, which must not run."""
         return {}
@@ -183,8 +187,8 @@ def refuse_bypass(path: str) -> NoReturn:
     raise UnsupportedError(
         f"the base layer {path!r} ran in place of the adapted one. The model reaches it, or its "
         "weight, by a way that cannot be redirected, such as a global, a class attribute or a "
-        "cached function. Keep that reference on the model itself, or leave the layer out of the "
-        "adapter"
+        "cached function. Keep a reference to the layer on the model itself, and read its weight "
+        "in each call; or leave the layer out of the adapter"
     )
 
 

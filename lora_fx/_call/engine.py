@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import GeneratorType
 from typing import TypeVar
 
 import torch
@@ -57,7 +58,8 @@ def _run_eager(call: Call, method: Callable[..., R], args: Args, kwargs: Kwargs)
     finally:
         _finish(afterwards)
     # Compiled code cannot report the layers that it reaches.
-    if audit is not None or not (is_compiled or survey.has_compiled_parts):
+    is_reported = audit is not None or not (is_compiled or survey.has_compiled_parts)
+    if is_reported and not isinstance(result, GeneratorType):  # a generator has not run yet
         _note_reach(call, view, survey)
     return result
 
@@ -87,6 +89,7 @@ def _finish(afterwards: list[Callable[[], None]]) -> None:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run_audited(audit: Audit, method: Callable[..., R], args: Args, kwargs: Kwargs) -> R:
+    audit.excuse((*args[1:], *kwargs.values()))
     with audit:
         return method(*args, **kwargs)
 

@@ -171,27 +171,28 @@ class Host:
         self, values: Mapping[str, object], args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> object:
         """The module's own forward, on `values` for those tensors and on its own for the rest."""
-        if self.foreign is not None:
-            return self.foreign(*args, **kwargs)
         module = self.module
-        forward = plain_class(module).forward
+        # A foreign forward may still get to the layer, by a global, and then must find the base.
+        forward = self.foreign
+        if forward is None:
+            forward, args = plain_class(module).forward, (module, *args)
         if self._twin is None and self._computed is None:
-            return forward(module, *args, **kwargs)
+            return forward(*args, **kwargs)
         values = {name: values[name] if name in values else self.own(name) for name in self.names}
         if torch.compiler.is_dynamo_compiling():
             try:
                 begin_overlay()
                 overlay(module, values if self._twin is None else {_VALUES: values})
-                return forward(module, *args, **kwargs)
+                return forward(*args, **kwargs)
             finally:
                 end_overlay()
         state = vars(module)
         if LAYER not in state:  # the view is gone, and this is a copy for the one run
             state.update(values)
-            return forward(module, *args, **kwargs)
+            return forward(*args, **kwargs)
         outer, state[_VALUES] = state.get(_VALUES), values
         try:
-            return forward(module, *args, **kwargs)
+            return forward(*args, **kwargs)
         finally:
             del state[_VALUES]
             state.update({} if outer is None else {_VALUES: outer})

@@ -4,7 +4,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Collection
 from operator import is_
-from types import CellType, FunctionType
+from types import CellType, FunctionType, SimpleNamespace
 from typing import TypeVar, cast
 
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ State = dict[str, object]
 # The contents of an object, those of its copy, and the copy's as the call began.
 Mirror = tuple[State, State, State]
 
+_ORIGINAL = "_lora_fx_original"
 _PLAIN_VALUES = (Tensor, bool, int, float, str, type(None))
 
 
@@ -29,6 +30,7 @@ class Mirrors:
         self.modules: dict[int, Mirror] = {}  # by the id of the copy
         self.replacing: set[int] = set()  # the copies in which the adapter replaces tensors
         self._dicts: list[Mirror] = []
+        self._objects: list[tuple[object, object]] = []
         self._others: list[tuple[object, object, list[object]]] = []
 
     def add(self, original: object, twin: object) -> None:
@@ -41,6 +43,14 @@ class Mirrors:
             self._others.append((original, twin, _items(twin)))
         else:
             self._dicts.append((vars(original), vars(twin), vars(twin).copy()))
+            self._objects.append((original, twin))
+
+    def write_through(self) -> None:
+        """From now on, set attributes on the originals too, as hooks do that run in backward."""
+        for original, twin in self._objects:
+            if not isinstance(twin, (SimpleNamespace, nn.Module)):
+                vars(twin)[_ORIGINAL] = original
+                object.__setattr__(twin, "__class__", _writing_through(cast(type, type(twin))))
 
     def write_back(
         self, ways_back: Callable[[], dict[int, object]], skipped: Collection[str]
@@ -117,6 +127,15 @@ class Refreshed:
                 if isinstance(value, Tensor):
                     copy[name] = before[name] = value
         return self.twin
+
+
+@functools.cache
+def _writing_through(cls: type) -> type:
+    def set_both(twin: object, name: str, value: object) -> None:
+        setattr(vars(twin)[_ORIGINAL], name, value)
+        vars(twin)[name] = value
+
+    return type(cls.__name__, (cls,), {"__slots__": (), "__setattr__": set_both})
 
 
 def _same(first: Collection[object], second: Collection[object]) -> bool:

@@ -107,6 +107,10 @@ def _is_unchanged(survey: Survey, call: Call, view: View) -> bool:
     for path, original in call.originals().items():
         (modules if path else roots).append(original)
     fingerprint = [len(view.copies), *map(id, modules), *_counts(modules)]
+    # An object that held a layer already may be put to use, as a hook or an attribute.
+    fingerprint += [
+        len(vars(m)) + len(m._forward_hooks) + len(m._forward_pre_hooks) for m in view.modules
+    ]
     # Every call that is running holds the root, so its count says nothing while there are others.
     counts = survey.roots if len(RUNNING) > 1 else _counts(roots)
     survey.fingerprint, survey.roots = survey.fingerprint or fingerprint, survey.roots or counts

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, TypeVar, cast
 
+import torch
 from torch import nn
 
 from .._errors import MismatchError
@@ -107,6 +108,8 @@ class View(Copier):
             self._mirrors.add(children, copied)
         if isinstance(twin, nn.TransformerEncoder):  # its fused path looks at layer 0 alone
             state["use_nested_tensor"] = False
+        if hasattr(twin.__class__, "__del__"):
+            object.__setattr__(twin, "__class__", _without_finalizer(cast(type, type(twin))))
         state[IN_VIEW] = True
         if id(module) in self._targets:
             self._adapt(self._targets[id(module)], twin)
@@ -122,8 +125,8 @@ class View(Copier):
         layer.prepare_view(twin, self.reached, needs_values)
         if "forward" not in state:
             state["forward"] = layer.forward
-        elif not self._leads_on(given := self._call.given_forward(target.module)):
-            layer.use_as_base(given)
+        elif not self._leads_on(self._call.given_forward(target.module)):
+            layer.use_as_base(self._call.foreign_forward(target.module))
             state["forward"] = layer.forward
         state[LAYER] = layer
         cls = adapted_class(type(twin), layer.names, self._survey.classes)
@@ -158,6 +161,8 @@ class View(Copier):
     def write_back(self) -> None:
         model = self._call.model
         self._mirrors.write_back(self._ways_back, caches_of(type(unwrap(model))))
+        if torch.is_grad_enabled():
+            self._mirrors.write_through()
         if self.is_audited:  # a first call may have filled a table with the model's own layers
             unadapted(model, self._ways_back())
 
@@ -169,6 +174,12 @@ class View(Copier):
             if "forward" in installed:
                 back[id(installed["forward"])] = getattr(originals[key], "forward", None)
         return back
+
+
+@functools.cache
+def _without_finalizer(cls: type) -> type:
+    """A copy that is dropped must not release what it shares with the model."""
+    return type(cls.__name__, (cls,), {"__del__": lambda _: None})
 
 
 def _checked_call(compiled: Callable[..., R], /, *args: object, **kwargs: object) -> R:

@@ -4,6 +4,8 @@ There are two: a global or a class attribute that the model's code names, and an
 model that cannot be copied, such as a generator or an `lru_cache`.
 """
 
+import dis
+import functools
 import sys
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
@@ -21,10 +23,26 @@ def _package(value: object) -> str:
     return str(getattr(value, "__module__", "")).partition(".")[0]
 
 
+@functools.lru_cache(maxsize=4096)
+def steps_of(code: CodeType) -> tuple[tuple[str, str], ...]:
+    """Each instruction, with the global or attribute that it names, or "". Inner functions too."""
+    own = [
+        (i.opname, i.argval if i.opcode in dis.hasname else "") for i in dis.get_instructions(code)
+    ]
+    inner = [const for const in code.co_consts if isinstance(const, CodeType)]
+    return (*own, *(step for const in inner for step in steps_of(const)))
+
+
 def names_in(code: CodeType) -> set[str]:
-    """The globals and attributes that some code names, with those of the functions inside it."""
-    inner = [names_in(const) for const in code.co_consts if isinstance(const, CodeType)]
-    return set(code.co_names).union(*inner)
+    return {name for _, name in steps_of(code) if name}
+
+
+def globals_in(code: CodeType) -> set[str]:
+    return {
+        name
+        for operation, name in steps_of(code)
+        if operation in ("LOAD_GLOBAL", "LOAD_NAME", "IMPORT_NAME")
+    }
 
 
 def _functions(value: object) -> Iterator[FunctionType]:
@@ -70,7 +88,8 @@ class _Reading:
             self._read.add(fn.__code__)
             self._names |= (names := names_in(fn.__code__))
             self.beside_weights |= names if "weight" in names else set()
-            self._take(fn.__globals__, names, package)
+            used = {n: fn.__globals__[n] for n in globals_in(fn.__code__) if n in fn.__globals__}
+            self._take(used, names, package)
 
     def _take(self, space: Mapping[str, object], names: set[str], package: str | None) -> None:
         for name in space.keys() & names:

@@ -33,6 +33,6 @@ def is_replica(module: nn.Module) -> bool:
 
 
 def is_compiler_state(cls: type) -> bool:
-    """Whether this is a class of the records that a compiled function holds."""
-    internal = cls.__module__.startswith(("torch._dynamo", "torch._inductor"))
+    """Whether this is a class of the records that a compiled function or a traced module holds."""
+    internal = cls.__module__.startswith(("torch._dynamo", "torch._inductor", "torch.fx"))
     return internal and not issubclass(cls, nn.Module)
