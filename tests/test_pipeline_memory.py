@@ -124,3 +124,16 @@ def test_a_bound_pipelines_hooks_are_its_own():
     bound.transformer.disable_cache()
     pipe.transformer.disable_cache()
     assert torch.equal(generate(pipe), generate(build("flux")))
+
+
+def test_a_plain_pipeline_offloads_a_denoiser_that_was_bound_alone(tmp_path):
+    pipe = build("flux")
+    base = pipe.transformer.requires_grad_(False)
+    adapter = trained(base, "to_v")
+    pipe.transformer = lx.bind(base, adapter)
+    expected = generate(pipe)
+    sequential(pipe, None)
+    assert_near(generate(pipe), expected)
+    lx.save(pipe.transformer, tmp_path)
+    assert lx.load(tmp_path, base).fingerprint() == adapter.fingerprint()
+    assert_near(generate(pipe), expected)

@@ -133,7 +133,9 @@ class BoundCall(Call):
             return None
         if slots is None:
             return Layer(base, {}, self.route, self.facts(target))
-        if self.is_sharded or not isinstance(slots, Slots) or has_forward_hooks(slots):
+        # An offloading library replaces `forward`, and has the tensors there only while that runs.
+        is_hooked = has_forward_hooks(slots) or "forward" in slots.__dict__
+        if self.is_sharded or not isinstance(slots, Slots) or is_hooked:
             return _LateLayer(base, slots, self.route, self.facts(target))
         # Taken now, so that a recomputation meets the tensors that `functional_call` has put there.
         return make_layer(base, slots.resolved(), self.route, self.facts(target))
