@@ -12,7 +12,7 @@ import warnings
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from types import MethodType, SimpleNamespace
+from types import MethodType, ModuleType, SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -442,7 +442,8 @@ def test_a_call_leaves_no_cycle_that_holds_the_adapter():
 
 def script(text):
     """Run code as a script does, with its variables as globals."""
-    scope = {"__name__": "script", "lx": lx, "nn": nn, "chain": chain, "P": P}
+    scope = vars(sys.modules.setdefault("a_script", ModuleType("a_script")))
+    scope.update(lx=lx, nn=nn, chain=chain, P=P)
     exec(textwrap.dedent(text), scope)
     return scope
 

@@ -82,8 +82,9 @@ def enter(
     binding, path, below = module._lora_fx_binding, module._lora_fx_path, module._lora_fx_below
     generating = method is getattr(module._lora_fx_class, "generate", None)
     is_eager = not torch.compiler.is_dynamo_compiling()
-    if is_eager and enabled is True:
-        enabled = OUTER.switches.get(id(binding), True)
+    if is_eager and id(binding) in OUTER.switches:
+        enabled = OUTER.switches[id(binding)] if enabled is True else enabled
+        binding.plan.warned = True  # the outer call cannot see which layers this one reaches
     call = BoundCall(module, binding, path, below, enabled, (args, kwargs), generating)
     if is_eager:
         return OUTER.with_switch(binding, enabled, run, call, method, args, kwargs)
