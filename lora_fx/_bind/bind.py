@@ -193,8 +193,7 @@ def _same_memory_layout(cls: type) -> tuple[type, ...]:
     return () if cls is object else (type(cls)("Layout", (cls,), {"__orig_bases__": ()}),)
 
 
-_entrance_class: Callable[[type[nn.Module], int | None], type[nn.Module]]
-_entrance_class = functools.cache(_make_class)
+_entrance_class = cast(Callable[[type, int | None], type[nn.Module]], functools.cache(_make_class))
 
 
 def _blank(cls: type[nn.Module], structure: int | None) -> nn.Module:

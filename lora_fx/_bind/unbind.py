@@ -15,7 +15,6 @@ from .call import as_given
 from .entrance import Entrance
 
 
-@UNBIND.register
 def unbind(model: nn.Module) -> tuple[nn.Module, object]:
     """A plain copy of the bound model's base as it is now, and its adapter."""
     bound = unwrap(model)
@@ -36,6 +35,9 @@ def unbind(model: nn.Module) -> tuple[nn.Module, object]:
         module.__class__ = module._lora_fx_class  # type: ignore[assignment]
     methods = {id(m): MethodType(getattr(type(m.__self__), m.__name__), m.__self__) for m in held}
     return redirect(plain, methods, in_place=True), bound.adapter
+
+
+UNBIND.register(unbind)
 
 
 def _is_from_its_class(method: MethodType) -> bool:

@@ -100,7 +100,7 @@ class NamesItsUnits(_Base):
 def _is_fsdp1_in_use() -> bool:
     if "accelerate" not in sys.modules:
         return False
-    from accelerate.state import AcceleratorState, is_initialized  # type: ignore[import-untyped]
+    from accelerate.state import AcceleratorState, is_initialized
 
     plugin = getattr(AcceleratorState(), "fsdp_plugin", None) if is_initialized() else None
     return plugin is not None and bool(plugin.fsdp_version == 1)

@@ -27,7 +27,7 @@ from .memory import reclaim_adapter, without_slots
 from .steering import Run, Steered, by_prompt, scale_in
 
 if TYPE_CHECKING:
-    from diffusers import DiffusionPipeline
+    from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 
 _RUNNING: ContextVar[Run | None] = ContextVar("lora_fx_pipeline_call", default=None)
 _OFFLOADS = ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "enable_group_offload")

@@ -14,7 +14,7 @@ from ..._model.tree import AS_MODULE, is_a, is_under, plain_class
 from ..._value.origin import Origin
 
 if TYPE_CHECKING:
-    from diffusers import DiffusionPipeline
+    from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 
 # An adapter's `origin.family`. For a bare denoiser it ends in the prefix of its keys in a file.
 PIPELINE, UNET, TRANSFORMER = "diffusers.pipeline", "diffusers.unet", "diffusers.transformer"

@@ -19,8 +19,8 @@ from ..._model.values import SETTLE
 from .components import is_pipeline
 
 if TYPE_CHECKING:
-    from diffusers.hooks import HookRegistry
     from diffusers.hooks.group_offloading import ModuleGroup
+    from diffusers.hooks.hooks import HookRegistry
 
 
 def _registries(model: nn.Module) -> "list[HookRegistry]":
@@ -30,7 +30,8 @@ def _registries(model: nn.Module) -> "list[HookRegistry]":
 def _groups(model: nn.Module) -> "list[ModuleGroup]":
     """The groups of tensors that group offloading moves together, each once."""
     hooks = [hook for registry in _registries(model) for hook in registry.hooks.values()]
-    return [*dict.fromkeys(h.group for h in hooks if is_a(h, "diffusers", "GroupOffloadingHook"))]
+    offloading = [hook for hook in hooks if is_a(hook, "diffusers", "GroupOffloadingHook")]
+    return [*dict.fromkeys(vars(hook)["group"] for hook in offloading)]
 
 
 def _on_disk(model: nn.Module) -> "list[ModuleGroup]":
@@ -117,7 +118,7 @@ def follow_timesteps_of(pipeline: object, model: nn.Module) -> None:
         else:
             continue
         if any(map(is_pipeline, held)):
-            hook.current_timestep_callback = functools.partial(
+            vars(hook)["current_timestep_callback"] = functools.partial(
                 getattr, pipeline, "current_timestep"
             )
 
@@ -161,7 +162,7 @@ class _KnownBlock:
 
         super().__init_subclass__()
         with suppress(ValueError):  # no cache knows this block
-            Blocks.register(cls, copy.copy(Blocks.get(vars(cls).get("_lora_fx_class"))))
+            Blocks.register(cls, copy.copy(Blocks.get(vars(cls).get("_lora_fx_class", cls))))
 
 
 @INNER_MIXIN.register

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from torch import nn
 
@@ -29,7 +29,7 @@ from .memory import follow_timesteps_of
 from .steering import by_prompt
 
 if TYPE_CHECKING:
-    from diffusers import DiffusionPipeline
+    from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 
 
 @BIND_PARTS.register
@@ -58,7 +58,7 @@ def _bind(pipeline: object, adapter: Value, row_axis: RowAxis) -> object:
         components, entries, adapter.origin.full if isinstance(adapter, Adapter) else ()
     )
     held = Held(is_linear, selection, origin)
-    return _rebuilt(pipeline, bound_class(type(pipeline)), models, held)
+    return _rebuilt(pipeline, bound_class(cast(type, type(pipeline))), models, held)
 
 
 def _share(adapter: Value, entries: Mapping[str, Entry], model: nn.Module, name: str) -> Value:

@@ -14,7 +14,7 @@ import hashlib
 import importlib
 import inspect
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
@@ -109,7 +109,7 @@ def _extend(value: object, mixin: type[T], attributes: str) -> T:
     """Give the object the mixin's methods, which need these attributes of it."""
     _require_attributes(value, attributes)
     try:
-        value.__class__ = _subclass(mixin, type(value))
+        value.__class__ = _subclass(cast(type, mixin), cast(type, type(value)))
     except TypeError:
         _refuse_release(f"its {type(value).__name__} has other base classes")
     return cast(T, value)
@@ -290,7 +290,8 @@ class Manager(ContinuousBatchingManager):
             raise OptionError(f"a request's id must not hold {_FORK!r}, which marks a fork")
         ticket, request_id = self._tickets.take(adapter), None
         try:
-            request_id = super().add_request(tokens, *args, **kwargs | {_TICKET: ticket})
+            add = cast(Callable[..., str | None], super().add_request)
+            request_id = add(tokens, *args, **kwargs | {_TICKET: ticket})
         finally:
             self._tickets.hand_over(ticket)
             status = self.background_thread_status
