@@ -76,6 +76,7 @@ class Server:
             except BaseException:
                 self.manager.stop(hard_stop=True)
                 raise
+        self.pool._writer.submit(int).result()  # a refill may outlast the lease that began it
         assert self.pool._residents.is_idle()
         assert not self.pool._queue
 
