@@ -6,6 +6,7 @@ from torch import nn
 
 from ..._model.bypass import BYPASS_CHECK
 from ..._model.tree import is_subclass
+from ..._torch.constant import class_constant
 
 # The layers that `fuse_qkv_projections` makes, and those whose weights it copies into each.
 _FUSED = {
@@ -16,11 +17,17 @@ _FUSED = {
 }
 
 
+@class_constant  # Dynamo cannot trace a walk over these classes' bases
+def _is_attention(cls: type) -> tuple[bool, bool]:
+    """Whether it is of diffusers' newer kind of attention, and whether of the older."""
+    is_newer = is_subclass(cls, "diffusers", "AttentionModuleMixin")
+    return is_newer, is_subclass(cls, "diffusers", "Attention")
+
+
 @BYPASS_CHECK.register
 def _check_for(cls: type) -> Callable[[nn.Module, str], str | None] | None:
-    if is_subclass(cls, "diffusers", "AttentionModuleMixin"):
-        return _fused_away
-    return _fused_away_by_processor if is_subclass(cls, "diffusers", "Attention") else None
+    is_newer, is_older = _is_attention(cls)
+    return _fused_away if is_newer else _fused_away_by_processor if is_older else None
 
 
 def _fused_away(attention: nn.Module, name: str) -> str | None:
