@@ -1,6 +1,7 @@
 """Diffusion pipelines as models: binding, merging, controls and compiling."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -105,21 +106,68 @@ def test_the_scale_reaches_a_bare_denoiser_and_encode_prompt():
     assert holder == {"scale": 0.5}
 
 
-def test_a_scale_from_inside_a_larger_bound_model_is_refused():
-    class Wrapper(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.unet = build("sd").unet.requires_grad_(False)
+class Wrapper(torch.nn.Module):
+    def __init__(self, method):
+        super().__init__()
+        self.denoiser, self.method = build("qwen").transformer.requires_grad_(False), method
+        self.head = torch.nn.Linear(16, 3).requires_grad_(False)
 
-        def forward(self, x, text, scale):
-            return self.unet(x, 3, text, cross_attention_kwargs={"scale": scale}).sample
+    def forward(self, x, text, scale):
+        denoiser = self.denoiser.forward if self.method == "forward" else self.denoiser
+        options = {"timestep": torch.ones(1), "img_shapes": [(1, 2, 2)]}
+        return self.head(denoiser(x, text, attention_kwargs={"scale": scale}, **options).sample)
 
-    model, inputs = Wrapper(), (torch.randn(1, 4, 8, 8), torch.randn(1, 5, 12))
-    adapter = trained(model, "to_v")
-    bound = lx.bind(model, adapter)
-    assert_near(bound(*inputs, 1.0), lx.merge(model, adapter)(*inputs, 1.0))
-    with pytest.raises(lx.UnsupportedError, match="inside a call"):
-        bound(*inputs, 0.5)
+
+@pytest.mark.parametrize("method", ["call", "forward", "hooked", "compiled"])
+@pytest.mark.parametrize("way", ["functional", "bind"])
+def test_a_scale_from_inside_a_larger_model_is_refused(way, method):
+    def adapted(adapter):
+        if way == "bind":
+            return lx.bind(model, adapter)
+        return functools.partial(lx.functional(model), adapter)
+
+    model, inputs = Wrapper(method), (torch.randn(1, 4, 16), torch.randn(1, 5, 12))
+    if method == "hooked":
+        model.denoiser.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
+    adapter, outside, base = trained(model, "to_v"), trained(model, "head"), model(*inputs, 0.5)
+    run, expected = adapted(adapter), lx.merge(model, adapter)(*inputs, 1.0)
+    if method == "compiled":
+        run = torch.compile(run, backend="eager", fullgraph=True)
+    assert_near(run(*inputs, 1.0), expected)
+    with pytest.raises(
+        Exception if method == "compiled" else lx.UnsupportedError, match="inside a"
+    ):
+        run(*inputs, 0.5)
+    # With no adapter in the denoiser, there is nothing for the scale to change.
+    assert torch.equal(adapted(adapter)(*inputs, 0.5, enabled=False), base)
+    assert_near(adapted(outside)(*inputs, 0.5), lx.merge(model, outside)(*inputs, 0.5))
+    assert torch.equal(model(*inputs, 0.5), base)
+
+
+@pytest.mark.parametrize("setting", ["from_pipe", "compiled", "no PEFT", "in a bound pipeline"])
+def test_a_scale_that_cannot_reach_a_text_encoder_is_refused(setting, monkeypatch):
+    pipe = build("flux")
+    adapter = trained(pipe, ["to_v", "fc1"])
+    bound, expected = lx.bind(pipe, adapter), generate(dense(pipe, adapter))
+    text = lx.Adapter({k: f for k, f in adapter.items() if k.startswith("text_encoder")})
+    other = type(pipe).from_pipe(lx.bind(pipe, text))
+    other.family, other.transformer = "flux", bound.transformer
+    if setting == "compiled":  # so that no call of it runs lora_fx's Python
+        other.text_encoder = torch.compile(other.text_encoder, backend="eager", fullgraph=True)
+    elif setting == "no PEFT":  # diffusers then hands the scale to nobody
+        monkeypatch.setattr(f"{type(pipe).__module__}.USE_PEFT_BACKEND", False)
+    elif setting == "in a bound pipeline":
+        other = lx.bind(pipe, lx.Adapter({k: f for k, f in adapter.items() if "to_v" in k}))
+        other.text_encoder = bound.text_encoder
+    assert_near(generate(other, joint_attention_kwargs={"scale": 1.0}), expected)
+    with pytest.raises(lx.UnsupportedError, match="bind the pipeline"):
+        generate(other, joint_attention_kwargs={"scale": 0.5})
+    with pytest.raises(lx.UnsupportedError, match="bind the pipeline"):
+        other.encode_prompt("a cat", lora_scale=0)
+    # A denoiser is handed the scale itself.
+    other.text_encoder = pipe.text_encoder
+    half = dense(pipe, lx.scale(adapter, {"transformer": 0.5, "text_encoder": 0}))
+    assert_near(generate(other, joint_attention_kwargs={"scale": 0.5}), generate(half))
 
 
 def test_what_is_not_honoured_is_refused():

@@ -113,6 +113,15 @@ class Call:
             targets[first] = Target(path, module)
         return targets[first]
 
+    def steerable(self) -> list[nn.Module]:
+        """The modules below the call's own that take requests and have adapted layers."""
+        found, start = [], f"{self.path}." if self.path else ""
+        for path in () if self.route is None else self.plan.steerable:
+            own = path[len(start) :]
+            if path.startswith(start) and any(key.startswith(f"{own}.") for key in self.keys):
+                found.append(locate(self.model, own))
+        return [module for module in found if module is not None]
+
     def facts(self, target: Target) -> LayerFacts:
         path = f"{self.path}.{target.path}".strip(".") if self.path else target.path
         if self.route is None or self.route.extent is None:

@@ -8,6 +8,7 @@ from .._layers.quantized import saves_unpacked_weight
 from .._model.row_axes import RowAxis, row_arrangements, table_lengths, token_sources
 from .._model.tree import walk
 from .._torch.modules import BatchNorm
+from .requests import TAKES_REQUESTS
 
 if TYPE_CHECKING:
     from .survey import Survey
@@ -18,6 +19,7 @@ class Plan:
 
     suspected = False  # whether a trace has seen a base layer run, so that the next call is audited
     warned = False  # whether a call has reached none of its adapter
+    steerable: tuple[str, ...] = ()  # the inner modules that take requests; see requests.py
 
     def __init__(self, model: nn.Module, row_axis: RowAxis = None) -> None:
         modules = dict(walk(model))
@@ -27,6 +29,7 @@ class Plan:
         self.arrangements = row_arrangements(modules, row_axis)
         self.token_sources = token_sources(modules)
         self.batch_norms = tuple(p for p, m in modules.items() if isinstance(m, BatchNorm))
+        self.steerable = tuple(p for p, m in modules.items() if p and TAKES_REQUESTS.first(type(m)))
         self.tables = table_lengths(modules)
         # The layers that would keep an unpacked copy of a quantized weight for backward.
         self.packed = tuple(p for p, m in modules.items() if saves_unpacked_weight(m))

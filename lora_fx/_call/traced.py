@@ -18,6 +18,7 @@ from .._torch.dynamo import Trace, ask_while_tracing, forget_new_tensors, overla
 from .call import ADAPTED, Call, refuse_bypass, refuse_second_adapter, warn_unreached
 from .lazy import Adapted, LazyTensor, traced_lazy
 from .plan import Plan
+from .requests import refusing_forward
 
 # A library has wrapped this module's forward. In which attribute does it keep the real one?
 INNER_FORWARD: Hook[[nn.Module], str] = Hook()
@@ -43,6 +44,8 @@ def overlay_layers(call: Call) -> list[Adapted]:
         overlay(module, attributes)
         if not all(isinstance(getattr(module, name), LazyTensor) for name in computed):
             raise UnsupportedError(f"{target.path!r} computes its weight, so it runs uncompiled")
+    for module in call.steerable():
+        overlay(module, {"forward": partial(refusing_forward, module.forward)})
     if ask_while_tracing(_begin, call.plan) is not None:
         refuse_second_adapter("a layer of this model")
     call.check_originals(before=True)

@@ -23,6 +23,7 @@ from .host import LAYER, adapted_class
 from .layer import require_gradient_path
 from .lazy import Adapted
 from .mirrors import Mirrors, Refreshed, unadapted
+from .requests import refuse_requests
 
 if TYPE_CHECKING:
     from .survey import Survey
@@ -49,6 +50,7 @@ class View(Copier):
         self.modules: list[nn.Module] = []  # the originals that have been copied
         if len(self._targets) < len(targets):
             raise MismatchError("two of the adapter's keys are one shared layer; keep one of them")
+        self._steerable = set(map(id, call.steerable()))
         self.model = self(call.model)
 
     # Building.
@@ -113,6 +115,8 @@ class View(Copier):
         state[IN_VIEW] = True
         if id(module) in self._targets:
             self._adapt(self._targets[id(module)], twin)
+        if id(module) in self._steerable:
+            refuse_requests(twin)
         self._mirrors.modules[id(twin)] = vars(module), state, state.copy()
         return twin
 

@@ -2,18 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import NoReturn, cast
+from typing import NoReturn
 
 import torch
 from torch import nn
 
-from ..._bind.bind import INNER_MIXIN, ROOT_MIXIN
-from ..._call.call import ADAPTED
+from ..._bind.bind import ROOT_MIXIN
 from ..._errors import UnsupportedError
 from ..._model.merge import merge
-from ..._model.tree import as_module, is_subclass, locate
+from ..._model.tree import as_module, is_subclass
 from .memory import without_slots
-from .steering import scale_in
 
 Method = Callable[..., object]
 
@@ -62,27 +60,6 @@ def refusals(cls: type) -> dict[str, Method]:
         for name in names
         if hasattr(cls, name)
     }
-
-
-class _InnerModel:
-    """A diffusers model inside a larger bound one, whose call has settled the strength already."""
-
-    _lora_fx_below: tuple[str, ...]
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        scale, first = scale_in(kwargs), self._lora_fx_below[0]
-        is_inside = getattr(locate(cast(nn.Module, self), first), ADAPTED, False)
-        if is_inside and scale is not None and scale != 1:
-            raise UnsupportedError(
-                f'"scale" cannot change inside a call: bind the {type(self).__name__} alone, or '
-                "bind the result of lx.scale"
-            )
-        return super().__call__(*args, **kwargs)  # type: ignore[misc]
-
-
-@INNER_MIXIN.register
-def _inner_mixin(cls: type) -> type | None:
-    return _InnerModel if _is_model(cls) else None
 
 
 def _is_model(cls: type) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._bind.entrance import Entrance
+from ..._call.requests import REQUEST, TAKES_REQUESTS
 from ..._call.routing import STEERING, is_off, main_input
 from ..._errors import OptionError, RowError
 from ..._model.tree import is_subclass
@@ -63,6 +64,17 @@ def _is_one(scale: object) -> bool:
 @class_constant
 def _takes_scale(cls: type) -> bool:
     return is_subclass(cls, "diffusers", "ModelMixin")
+
+
+@TAKES_REQUESTS.register
+def _takes_requests(cls: type) -> bool | None:
+    return _takes_scale(cls) or None
+
+
+@REQUEST.register
+def _request(kwargs: Mapping[str, object]) -> str | None:
+    scale = scale_in(kwargs)
+    return '"scale"' if scale is not None and scale != 1 else None
 
 
 @STEERING.register
