@@ -1,9 +1,13 @@
 import argparse
 import ast
+import importlib
 import logging
+import sys
+import time
 from pathlib import Path
 
 PLACES = {"serving": -2, "training": -1, "costs": 1}  # in the report; other files go between
+WIDE = ["decode", "eager", "bind", "bank", "train", "batching", "experts", "packed", "first_call"]
 
 
 def workloads():
@@ -25,47 +29,68 @@ def workloads():
     return found
 
 
-def main(argv=None):
-    modules = workloads()
+def _parser(modules):
     parser = argparse.ArgumentParser(
         "python -m benchmarks", description="lora_fx beside its peers."
     )
-    parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(modules)}")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument(
-        "--quick", action="store_true", help="a smoke test; its figures mean nothing"
-    )
-    parser.add_argument("--seconds", type=float, help="time each race for this long at most")
-    parser.add_argument("--out", type=Path, default=Path("build/bench"))
-    options = parser.parse_args(argv)
-    if unknown := set(options.workloads) - set(modules):
-        parser.error(f"unknown workloads {sorted(unknown)}; choose from {', '.join(modules)}")
+    add = parser.add_argument
+    add("workloads", nargs="*", help=f"default: all of {', '.join(modules)}")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--device", default="cpu", choices=["cpu", "cuda"])
+    add("--wide", action="store_true", help=f"random models of width 2,048: {', '.join(WIDE)}")
+    add("--quick", action="store_true", help="a smoke test; its figures mean nothing")
+    add("--seconds", type=float, help="time each race for this long at most")
+    add("--out", type=Path, default=Path("build/bench"))
+    return parser
 
-    import importlib
+
+def _run(setting, results, modules, names):
+    import torch
+
+    from .results import failure
+
+    for number, name in enumerate(names, 1):
+        print(f"[{number}/{len(names)}] {name}", flush=True)
+        torch.compiler.reset()
+        start = time.perf_counter()
+        try:
+            module = importlib.import_module(f"benchmarks.{modules[name]}")
+            for row in getattr(module, name)(setting):
+                results.add(name, row)
+        except Exception:
+            results.add(name, failure(name))
+        else:
+            results.finish(name)
+        print(f"  {name} took {time.perf_counter() - start:.0f} s", flush=True)
+
+
+def main(argv=None):
+    """Returns the exit status, which is 1 if anything failed."""
+    modules = workloads()
+    parser = _parser(modules)
+    options = parser.parse_args(argv)
+    known = WIDE if options.wide else list(modules)
+    if unknown := set(options.workloads) - set(known):
+        parser.error(f"unknown workloads {sorted(unknown)}; choose from {', '.join(known)}")
 
     import torch
     import transformers
 
     from . import report
+    from .results import Results, describe
     from .setting import Setting
 
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
     logging.getLogger("transformers").setLevel(logging.ERROR)
     transformers.logging.disable_progress_bar()
-    setting, rows = Setting(options.model, options.device, options.quick, options.seconds), []
-    names = options.workloads or list(modules)
-    for number, name in enumerate(names, 1):
-        print(f"[{number}/{len(names)}] {name}", flush=True)
-        torch.compiler.reset()
-        measured = list(
-            getattr(importlib.import_module(f"benchmarks.{modules[name]}"), name)(setting)
-        )
-        report.write(options.out, setting, {name: measured})
-        rows += measured
-    print(f"\n{report.table(rows)}\n\nWritten to {options.out}")
+    setting = Setting(options.model, options.device, options.quick, options.seconds, options.wide)
+    results = Results(options.out, describe(setting), options.wide, known)
+    _run(setting, results, modules, options.workloads or known)
+    results.draw()
+    print(f"\n{report.summary(results.new)}\n\nWritten to {options.out}")
+    return int(any("error" in row for row in results.new))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -20,6 +20,7 @@ def start(setting, *arguments, **environment):
         setting.name,
         setting.device,
         setting.quick,
+        setting.wide,
         *arguments,
     ]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -38,12 +39,15 @@ def first_call(setting):
         with tempfile.TemporaryDirectory() as cache:
             return result(start(setting, "first_call", who, layers, TORCHINDUCTOR_CACHE_DIR=cache))
 
-    times = {"ours": [], "PEFT compiled": []}
-    for _ in range(1 if setting.quick else 5):
+    base, peer = "the base's first call", "PEFT compiled"
+    times = {"ours": [], peer: []}
+    for _ in range(1 if setting.quick else 2 if setting.wide else 3):
         times["ours"] += cold("whole", 6)
-        times["PEFT compiled"] += cold("peft", 6)
-    yield row("First compiled call, 6 layers", times, "ours", "PEFT compiled", target=1.0)
-    if not setting.quick:
+        times[peer] += cold("peft", 6)
+    times[base] = cold("base", 6) * len(times[peer])
+    title = f"First compiled call, {setting.layers(6)} layers"
+    yield row(title, times, "ours", base, [peer], 1.0, target_over=peer)
+    if not setting.quick and not setting.wide:
         times = {"ours": cold("blocks", 30), "PEFT compiled": cold("peft", 30)}
         yield row("First call, 30 layers, per block", times, "ours", "PEFT compiled", target=1 / 3)
 

@@ -1,6 +1,5 @@
 """An adapter on fused experts, in decoding and in training."""
 
-import copy
 import warnings
 
 import peft
@@ -9,8 +8,8 @@ import transformers
 
 import lora_fx as lx
 
-from .race import race, row
-from .training import gradients
+from .race import gradients, race, row
+from .setting import sharing
 
 FLOOR = "eager base"
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -18,7 +17,8 @@ STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 
 def _models(setting):
     """A random Qwen3-MoE, the same with a PEFT adapter on its experts, and that adapter as ours."""
-    width, experts, inner = (32, 8, 16) if setting.quick else (512, 64, 192)
+    sizes = (2048, 32, 768) if setting.wide else (512, 64, 192)
+    width, experts, inner = (32, 8, 16) if setting.quick else sizes
     config = transformers.Qwen3MoeConfig(
         vocab_size=1000,
         hidden_size=width,
@@ -33,16 +33,21 @@ def _models(setting):
     torch.manual_seed(0)
     model = transformers.AutoModel.from_config(config, dtype=setting.dtype)
     model = model.to(setting.device).eval().requires_grad_(False)
-    options = peft.LoraConfig(r=8, lora_alpha=16, target_modules=[], target_parameters=STACKS)
+    return model, *with_expert_adapter(model)
+
+
+def with_expert_adapter(model, size=0.01, **options):
+    """PEFT's model on the same weights, with a random adapter on the experts, and that as ours."""
+    config = peft.LoraConfig(r=8, lora_alpha=16, target_modules=[], target_parameters=STACKS)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        wrapped = peft.get_peft_model(copy.deepcopy(model), options).eval()
-    for parameter in _trained(wrapped):
-        parameter.data.normal_(std=0.01)
-    return model, wrapped, lx.load(wrapped, model)
+        wrapped = peft.get_peft_model(sharing(model), config, **options).eval()
+    for parameter in trained(wrapped):
+        parameter.data.normal_(std=size)
+    return wrapped, lx.load(wrapped, model)
 
 
-def _trained(module):
+def trained(module):
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
@@ -65,7 +70,7 @@ def _training(setting, model, wrapped, adapter):
     contestants = {
         FLOOR: lambda: gradients(model(inputs_embeds=x), [x])[0],
         "ours": lambda: gradients(forward(adapter, inputs_embeds=x), [x, *adapter.parameters()])[0],
-        "eager PEFT": lambda: gradients(wrapped(inputs_embeds=x), [x, *_trained(wrapped)])[0],
+        "eager PEFT": lambda: gradients(wrapped(inputs_embeds=x), [x, *trained(wrapped)])[0],
     }
     times = race(setting, contestants, [("ours", "eager PEFT")], seconds=20)
     return row("Experts, training 2 x 128, eager", times, "ours", FLOOR, ["eager PEFT"], 1.4)

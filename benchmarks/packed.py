@@ -1,14 +1,27 @@
 """Many adapters packed into one row, with an id for each token."""
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 import lora_fx as lx
 
-from .race import race, row
-from .setting import serving_bank
-from .training import gradients
+from .race import gradients, race, row
+from .setting import serving_bank, with_peft
 
 LENGTHS = (24, 96, 40, 88, 56, 72, 32, 104)  # 512 in all
+PEFT = "PEFT, one padded batch"
+
+
+def padded_batch(wrapped, x, lengths):
+    """PEFT cannot pack, so each text gets a row. Padding comes last, where no token reads it."""
+    rows = pad_sequence(x[0].detach().split(lengths), batch_first=True)
+    names = [str(i) for i in range(len(lengths))]
+
+    def call():
+        output = wrapped(inputs_embeds=rows, adapter_names=names)[0]
+        return torch.cat([text[:n] for text, n in zip(output, lengths, strict=True)])[None]
+
+    return call
 
 
 def packed(setting):
@@ -30,11 +43,12 @@ def packed(setting):
         "eager base": lambda: model(**inputs)[0],
         "ours": lambda: forward(bank.select(slots), **inputs)[0],
         "a call for each adapter": one_by_one,
+        PEFT: padded_batch(with_peft(model, adapters), x, lengths.tolist()),
     }
     with torch.no_grad():
         times = race(setting, contestants, [list(contestants)[1:]])
     title = "8 adapters packed into 1 x 512, eager"
-    yield row(title, times, "ours", "eager base", ["a call for each adapter"], 1.35)
+    yield row(title, times, "ours", "eager base", list(contestants)[2:], 1.35)
 
     trained = [x.requires_grad_(), *(t for adapter in adapters for t in adapter.parameters())]
     contestants = {

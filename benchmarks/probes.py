@@ -12,8 +12,8 @@ from torch import distributed as dist
 
 import lora_fx as lx
 
+from .race import row_losses
 from .setting import Setting, with_peft
-from .training import row_losses
 
 
 @torch.no_grad()
@@ -24,10 +24,13 @@ def first_call(setting, who, layers):
     (adapter,) = setting.adapters(model, 1)
     if who == "blocks":
         lx.compile_blocks(model, fullgraph=True, **setting.compile_options())
-    forward = with_peft(model, [adapter]) if who == "peft" else lx.functional(model)
+    if who in ("whole", "blocks"):
+        forward, arguments = lx.functional(model), (adapter, ids)
+    else:
+        forward, arguments = with_peft(model, [adapter]) if who == "peft" else model, (ids,)
     forward = forward if who == "blocks" else setting.compile(forward)
     start = time.perf_counter()
-    forward(ids) if who == "peft" else forward(adapter, ids)
+    forward(*arguments)
     return time.perf_counter() - start
 
 
@@ -107,5 +110,6 @@ def sharded_memory(setting, rank, size, folder):
 
 
 if __name__ == "__main__":
-    name, device, quick, probe, *arguments = sys.argv[1:]
-    print(globals()[probe](Setting(name, device, quick == "True"), *arguments))
+    name, device, quick, wide, probe, *arguments = sys.argv[1:]
+    setting = Setting(name, device, quick == "True", wide=wide == "True")
+    print(globals()[probe](setting, *arguments))

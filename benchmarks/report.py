@@ -1,110 +1,107 @@
-"""Results as JSON, a Markdown table and one chart."""
+"""Results in words: a page for someone who is choosing a library, and a summary with targets."""
 
-import json
-import platform
-import re
-from importlib.metadata import version
-from pathlib import Path
-
-import torch
-from matplotlib.figure import Figure
+WIDE_MODELS = "Random models of width 2,048 with 2 layers"
 
 
-def hardware(setting):
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    cpu = f"{found[1] if found else platform.processor()}, {torch.get_num_threads()} threads"
-    cpu += f", {torch.backends.cpu.get_cpu_capability()}"
+def sections(data):
+    """The heading and the rows of each width that has any."""
+    headings = {"workloads": data["setting"]["model"], "wide": WIDE_MODELS}
     return {
-        "device": torch.cuda.get_device_name() if setting.device == "cuda" else cpu,
-        "model": "a tiny random model" if setting.quick else setting.name,
-        "dtype": str(setting.dtype).removeprefix("torch."),
-        **{name: version(name) for name in ("torch", "transformers", "peft", "opacus")},
+        heading[0].upper() + heading[1:]: [row for rows in data[key].values() for row in rows]
+        for key, heading in headings.items()
+        if data.get(key)
     }
+
+
+def is_over_base(row):
+    """Whether the row was measured, and against the model with no adapter."""
+    return "base" in row.get("against", "")
+
+
+def best_peer(row):
+    """The name and the figures of the other library's fastest way, if another library took part."""
+    peers = [(k, v) for k, v in row["peers"].items() if "PEFT" in k or "Opacus" in k]
+    return min(peers, key=lambda peer: peer[1]["ratio"], default=None)
 
 
 def _amount(value, row):
     if "tokens" in row:
-        return f"{row['tokens'] / value:.1f} tokens/s"
+        return f"{row['tokens'] / value:,.1f} tokens/s"
     if row["unit"] == "s":
         return f"{value * 1e3:.3g} ms" if value < 0.9995 else f"{value:.3g} s"
     return f"{value:.0f} {row['unit']}"
 
 
-def _met(row):
-    return row["target"] is None or round(row["ours"]["ratio"], 3) <= round(row["target"], 3)
+def _figure(result, row):
+    low, high = (f"{ratio:.2f}" for ratio in result["spread"])
+    text = f"{result['ratio']:.2f}x" + (f" ({low} to {high})" if low != high else "")
+    return f"{text}, {_amount(result['value'], row)}" if "tokens" in row else text
 
 
-def table(rows):
-    lines = [
-        "| Workload | Against | lora_fx (quartiles) | Target | Peers |",
-        "|---|---|---|---|---|",
+def _line(row):
+    peer = best_peer(row) or next(iter(row["peers"].items()), None)
+    return [
+        row["workload"],
+        f"{row['against']}, {_amount(row['reference'], row)}",
+        _figure(row["ours"], row),
+        "" if peer is None else f"{_figure(peer[1], row)}, {peer[0]}",
     ]
+
+
+def _table(header, lines):
+    head = [f"| {' | '.join(header)} |", "|---" * len(header) + "|"]
+    return "\n".join(head + [f"| {' | '.join(line)} |" for line in lines])
+
+
+def _why_not(row):
+    if "skipped" in row:
+        return f"skipped: {row['skipped']}"
+    reason = [line for line in row["error"].splitlines() if line[:1].strip()]
+    reason = [line for line in reason if "Error" in line or "Exception" in line] or reason
+    return f"failed: {reason[-1][:200]}"
+
+
+def page(data):
+    """Each figure once, beside the base and the best peer. It has no targets."""
+    versions = dict(data["setting"])
+    device, _, dtype = (versions.pop(key) for key in ("device", "model", "dtype"))
+    parts = [
+        "# Results",
+        f"{device}, in {dtype}, with {', '.join(' '.join(pair) for pair in versions.items())}.",
+        "Each figure is a cost over that in the second column, so lower is better. It is the median"
+        " of the\nrounds, with the quartiles in brackets. Sizes are rows x tokens.",
+        "The rows on experts use a random Qwen3-MoE.",
+    ]
+    for heading, rows in sections(data).items():
+        parts.append(f"## {heading}")
+        if lines := [_line(row) for row in rows if is_over_base(row)]:
+            parts.append(_table(["Workload", "No adapter", "lora_fx", "Best peer"], lines))
+        if lines := [_line(row) for row in rows if "ours" in row and not is_over_base(row)]:
+            parts.append("These are measured against a peer, or against a smaller case.")
+            parts.append(_table(["Workload", "Against", "lora_fx", "Also measured"], lines))
+        if lines := [f"- {row['workload']}, {_why_not(row)}" for row in rows if "ours" not in row]:
+            parts += ["These have no figure.", "\n".join(lines)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _verdict(row):
+    if row["target"] is None:
+        return ""
+    judged = row.get("target_over", row["ours"])
+    met = round(judged["ratio"], 3) <= round(row["target"], 3)
+    over = f" over {judged['peer']} ({judged['ratio']:.3f}x)" if "peer" in judged else ""
+    return f"{row['target']:.2f}x{over}, {'met' if met else 'MISSED'}"
+
+
+def summary(rows):
+    """For the terminal: each row beside its target and all of its peers."""
+    lines = []
     for row in rows:
-        ours, (low, high) = row["ours"], row["ours"]["spread"]
-        spread = f" ({low:.2f} to {high:.2f})" if low != high else ""
-        rate = (lambda r: f", {_amount(r['value'], row)}") if "tokens" in row else (lambda _: "")  # noqa: B023
-        target = (
-            ""
-            if row["target"] is None
-            else f"{row['target']:.2f}x, {'met' if _met(row) else '**missed**'}"
-        )
-        peers = "; ".join(
-            f"{name} {peer['ratio']:.2f}x{rate(peer)}" for name, peer in row["peers"].items()
-        )
-        mine = f"{ours['ratio']:.3f}x{spread}{rate(ours)}"
-        against = f"{row['against']}, {_amount(row['reference'], row)}"
-        lines.append(f"| {row['workload']} | {against} | {mine} | {target} | {peers} |")
-    return "\n".join(lines)
-
-
-def chart(rows, path):
-    rows = [row for row in rows if row["target"] is not None or "tokens" in row] or rows
-    figure = Figure(figsize=(9, 1.2 + 0.42 * len(rows)), layout="constrained")
-    axes, labelled = figure.subplots(), set()
-
-    def mark(x, y, label, **style):
-        axes.scatter(x, y, label=None if label in labelled else label, zorder=3, **style)
-        labelled.add(label)
-
-    for y, row in enumerate(rows):
-        ours = row["ours"]["ratio"]
-        mark(
-            ours,
-            y,
-            "lora_fx" if _met(row) else "lora_fx, target missed",
-            color="C0" if _met(row) else "C3",
-        )
-        beside = {"xycoords": ("axes fraction", "data"), "va": "center"}
-        axes.annotate(f"{ours:.2f}x", (1.01, y), **beside)
-        rivals = [peer["ratio"] for name, peer in row["peers"].items() if "base" not in name]
-        if rivals := rivals + ([1.0] if "PEFT" in row["against"] else []):
-            mark(min(rivals), y, "best of PEFT and Opacus", color="0.55", marker="D", s=22)
-        if row["target"] is not None:
-            mark(row["target"], y, "target", color="black", marker="|", s=160)
-    axes.set_yticks(
-        range(len(rows)),
-        [f"{row['workload']}\nagainst {row['against']}" for row in rows],
-        fontsize=8,
-    )
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_xlabel("cost relative to the reference; lower is better")
-    axes.axvline(1, color="0.85", zorder=1)
-    axes.margins(x=0.1)
-    axes.invert_yaxis()
-    figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=9)
-    figure.savefig(path, dpi=110)
-
-
-def write(folder, setting, measured):
-    """Workloads that this run left out keep their earlier results, if the setting is the same."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path, results = folder / "results.json", {"setting": hardware(setting), "workloads": {}}
-    if path.exists() and (earlier := json.loads(path.read_text()))["setting"] == results["setting"]:
-        results = earlier
-    results["workloads"] |= measured
-    path.write_text(json.dumps(results, indent=1) + "\n")
-    rows = [row for rows in results["workloads"].values() for row in rows]
-    (folder / "results.md").write_text(table(rows) + "\n")
-    chart(rows, folder / "results.png")
+        if "ours" not in row:
+            lines.append([row["workload"], "", _why_not(row), "", ""])
+            continue
+        title, against, *_ = _line(row)
+        ours = f"{row['ours']['ratio']:.3f}x in {row['ours'].get('rounds')} rounds"
+        peers = "; ".join(f"{name} {peer['ratio']:.2f}x" for name, peer in row["peers"].items())
+        lines.append([title, against, ours, _verdict(row), peers])
+    return _table(["Workload", "Against", "lora_fx", "Target", "Peers"], lines)

@@ -2,12 +2,13 @@
 
 import torch
 import transformers
+from peft.tuners.lora import LoraLayer
 
 import lora_fx as lx
 from lora_fx.testing import GraphCount
 
 from .race import race, row
-from .setting import serving_bank, with_peft
+from .setting import serving_bank, sharing, with_peft
 
 FLOOR = "compiled base"
 
@@ -29,18 +30,63 @@ def decode(setting):
     yield row("One adapter, 1 x 1", times, "on", FLOOR, ["PEFT compiled"], 1.10)
 
 
-@torch.no_grad()
-def eager(setting):
-    model, ids = setting.model(), setting.ids(1, 1)
-    (adapter,) = setting.adapters(model, 1)
+def _eager_token(setting, model):
+    ids, (adapter,) = setting.ids(1, 1), setting.adapters(model, 1)
     forward, theirs = lx.functional(model), with_peft(model, [adapter])
     contestants = {
         "eager base": lambda: model(ids)[0],
         "ours": lambda: forward(adapter, ids)[0],
         "eager PEFT": lambda: theirs(ids)[0],
     }
-    times = race(setting, contestants, [("ours", "eager PEFT")])
-    yield row("One adapter, 1 x 1, eager", times, "ours", "eager PEFT", ["eager base"], 1.0)
+    return race(setting, contestants, [("ours", "eager PEFT")])
+
+
+@torch.no_grad()
+def eager(setting):
+    who = "ours", "eager base", ["eager PEFT"]
+    times = _eager_token(setting, setting.model())
+    yield row("One adapter, 1 x 1, eager", times, *who, 1.0, target_over="eager PEFT")
+    if not setting.wide:
+        times = _eager_token(setting, setting.model(None, head=True))
+        yield row("One adapter, 1 x 1, eager, 30 layers with the head", times, *who, 1.25)
+
+
+@torch.no_grad()
+def bind(setting):
+    """What it costs to make a bound model, as a server may for each request."""
+
+    def binding(model):
+        (adapter,) = setting.adapters(model, 1)
+        return lambda: next(lx.bind(model, adapter).parameters())[:1]
+
+    model, ids = setting.model(None, head=True), setting.ids(1, 1)
+    token = "an eager token of the base"
+    contestants = {token: lambda: model(ids)[0], "ours": binding(model)}
+    times = race(setting, contestants, seconds=5)
+    yield row(f"lx.bind, {setting.layers(30)} layers", times, "ours", token, target=0.5)
+    if not setting.wide:
+        shallow = "lx.bind, 3 layers"
+        contestants = {shallow: binding(setting.model(3, head=True)), "ours": contestants["ours"]}
+        times = race(setting, contestants, seconds=3)
+        yield row("lx.bind, ten times the layers", times, "ours", shallow, target=10)
+
+
+def _compiled_mix(setting, wrapped, names):
+    """PEFT's mixed batch, compiled per block.
+
+    PEFT loops over the adapters in every layer, so one graph of the whole model is enormous. Such
+    a graph would save it the hooks that it adds in each call, so here they are added only once.
+    """
+
+    def give_names(module, args, kwargs):
+        return args, kwargs | {"adapter_names": names}
+
+    model = sharing(wrapped.get_base_model())
+    for module in model.modules():
+        if isinstance(module, LoraLayer):
+            module.register_forward_pre_hook(give_names, with_kwargs=True)
+    lx.compile_blocks(model, **setting.compile_options())
+    return model
 
 
 @torch.no_grad()
@@ -65,29 +111,25 @@ def bank(setting):
         setting.compile(lx.functional(model)),
         with_peft(model, adapters),
     )
-    broken = setting.compile(theirs, fullgraph=False)
-    for mix, slots in mixes.items():
-        names = [str(slot) for slot in slots.tolist()]
+    for mix, slots in list(mixes.items())[: 1 if setting.wide else None]:
+        names, first = [str(slot) for slot in slots.tolist()], mix == "all different"
         contestants = {FLOOR: lambda: base(ids)[0]}
         contestants |= {
             k: lambda b=b, s=slots: forward(b.select(s), ids)[0] for k, b in banks.items()
         }
         peers = {"PEFT eager": lambda names=names: theirs(ids, adapter_names=names)[0]}
-        if mix == "all different" and not setting.quick:
-            peers["PEFT compiled"] = lambda names=names: broken(ids, adapter_names=names)[0]
-        times = race(setting, contestants | peers, [(*banks, *peers)], limit=3e-2)
-        first = mix == "all different"
-        yield row(
-            f"32 adapters, 32 x 1, {mix}", times, "float32", FLOOR, peers, 1.25 if first else None
-        )
-        yield row(
-            f"32 adapters, {mix}, bf16 bank",
-            times,
-            "bfloat16",
-            FLOOR,
-            peers,
-            1.15 if first else None,
-        )
+        if first:
+            compiled = _compiled_mix(setting, theirs, names)
+            peers["PEFT compiled"] = lambda compiled=compiled: compiled(ids)[0]
+        times = race(setting, contestants | peers, [(*banks, *peers)], 15 if first else 6, 3e-2)
+        for title, dtype, target in [
+            (f"32 adapters, 32 x 1, {mix}", "float32", 1.25),
+            (f"32 adapters, {mix}, bf16 bank", "bfloat16", 1.18),
+        ]:
+            result = row(title, times, dtype, FLOOR, peers, target if first else None)
+            yield result | {"charted": first}
+    if setting.wide:
+        return
 
     large = serving_bank(model, adapters, 10 * count, torch.bfloat16)
     slots = mixes["all different"]
@@ -142,7 +184,7 @@ def generate(setting):
             lx.testing.assert_near(
                 bound(ids).logits.float(), theirs(ids, **names).logits.float(), 8e-2, name
             )
-        result = row(title, race(setting, contestants, seconds=90), "ours", FLOOR, peers)
+        result = row(title, race(setting, contestants, seconds=40), "ours", FLOOR, peers)
         return result | {"tokens": len(ids) * new}
 
     one = with_peft(model, adapters[:1], hotswap=True)

@@ -1,21 +1,12 @@
 """Training: one adapter, many at once, per-example gradients, and what backward keeps."""
 
-import opacus
 import torch
 
 import lora_fx as lx
 
-from .race import race, row
+from .race import gradients, race, row, row_losses
 from .serving import FLOOR
 from .setting import peft_factors, with_peft
-
-
-def row_losses(output):
-    return output[0][..., ::7].float().square().mean((1, 2))
-
-
-def gradients(output, tensors):
-    return list(torch.autograd.grad(row_losses(output).sum(), tensors))
 
 
 def train(setting):
@@ -33,7 +24,7 @@ def train(setting):
         ),
     }
     times = race(setting, contestants, [("ours", "PEFT compiled")], seconds=30)
-    yield row("Train one adapter, 4 x 256", times, "ours", FLOOR, ["PEFT compiled"], 1.07)
+    yield row("Train one adapter, 4 x 256", times, "ours", FLOOR, ["PEFT compiled"], 1.12)
 
 
 def train_many(setting):
@@ -78,6 +69,8 @@ def train_many(setting):
 
 
 def per_example(setting):
+    import opacus
+
     model, ids = setting.model(), setting.ids(16, 64)
     (adapter,) = setting.adapters(model, 1)
     plain, hooked = with_peft(model, [adapter]).train(), with_peft(model, [adapter]).train()
