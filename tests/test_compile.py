@@ -1,6 +1,7 @@
 """Compiling: the switch is never missed, and nothing recompiles that need not."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -257,3 +258,29 @@ def test_off_after_a_graph_break():
     model, p = Wrapper(run, first=unit(), second=unit()), P("first", "second")
     forward = torch.compile(lx.functional(model), backend="aot_eager")
     assert [forward(p, one(), enabled=on).item() for on in (True, False) * 2] == [9, 1, 9, 1]
+
+
+class Region(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(5, 5)
+
+    @torch.compiler.nested_compile_region
+    def forward(self, x):
+        return x + self.fc(x).tanh()
+
+
+@pytest.mark.parametrize("bind", [False, True])
+@pytest.mark.parametrize("targets", ["all-linear", "0.fc", "2.fc"])
+def test_each_nested_region_runs_its_own_share_of_the_adapter(targets, bind):
+    """Dynamo would reuse the first region's trace for the rest, and the base's for the adapted."""
+    model, x = nn.Sequential(*[Region() for _ in range(3)]).requires_grad_(False), torch.randn(2, 5)
+    adapter = randomized(lx.init(model, targets))
+    forward = lx.bind(model, adapter) if bind else partial(lx.functional(model), adapter)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def off_on_off(x):
+        return forward(x, enabled=False), forward(x), forward(x, enabled=False)
+
+    with torch.no_grad():
+        assert_near(off_on_off(x), (model(x), lx.merge(model, adapter)(x), model(x)))

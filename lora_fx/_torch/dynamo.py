@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar, cast
 import torch
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.variables import BaseListVariable, TensorVariable
+from torch._higher_order_ops import invoke_subgraph
 
 if TYPE_CHECKING:
     from torch._dynamo.output_graph import OutputGraph
@@ -17,6 +18,7 @@ R = TypeVar("R")
 
 _frames = torch._C._dynamo.eval_frame
 _MUTATION_KINDS = getattr(torch._dynamo.side_effects, "AttrMutationKind", None)  # from torch 2.13
+_REGION_REUSE = [f"{verb}_reuse_entry{by}" for verb in ("add", "find") for by in ("", "_by_key")]
 
 
 def never_a_graph(*, callees: bool) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -117,7 +119,20 @@ def forget_new_tensors(target: object) -> None:
 
 
 def _begin(context: ComptimeContext) -> None:
-    _trace_of(context)[0].overlays.append([])
+    trace, _ = _trace_of(context)
+    trace.overlays.append([])
+    _nested_regions(trace).update(dict.fromkeys(_REGION_REUSE, lambda *_, **__: None))
+
+
+def _nested_regions(trace: Trace) -> dict[str, object]:
+    """The attributes of this trace's cache of `nested_compile_region`s.
+
+    From torch 2.13, Dynamo traces such a region once, and reuses that for each block that passes
+    the same guards. No guard sees an overlay, so every block would run the first one's adapter.
+    Reuse is therefore off while there are overlays. Alike blocks are still compiled once.
+    """
+    caches = trace.output.tracing_context.hop_dispatch_set_cache
+    return vars(caches.get_cache(invoke_subgraph))
 
 
 def _set(context: ComptimeContext) -> None:
@@ -149,6 +164,8 @@ def _end(context: ComptimeContext) -> None:
             del stored[name]
         if not stored:
             del table[target]
+    for name in () if trace.overlays else _REGION_REUSE:
+        del _nested_regions(trace)[name]
 
 
 def _forget(context: ComptimeContext) -> None:
@@ -156,6 +173,16 @@ def _forget(context: ComptimeContext) -> None:
     stored = trace.output.side_effects.store_attr_mutations.get(local["target"].realize(), {})
     for name in [k for k, v in stored.items() if isinstance(v, (TensorVariable, BaseListVariable))]:
         del stored[name]
+
+
+def note_while_tracing(name: str) -> None:
+    """Set this one of the trace's notes. It leaves nothing in the graph."""
+    comptime(_note)
+
+
+def _note(context: ComptimeContext) -> None:
+    trace, local = _trace_of(context)
+    trace.notes[local["name"].as_python_constant()] = True
 
 
 _answer: list[str | None] = [None]  # Dynamo traces one frame at a time, under a lock
