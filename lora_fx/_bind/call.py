@@ -88,6 +88,7 @@ class BoundCall(Call):
             )
         self.model, self.plan, self.route, self.entries = module, binding.plan, route, {}
         self.binding, self.path, self.keys, self.is_sharded = binding, path, below, False
+        self.owner = module
         if isinstance(enabled, Tensor):
             self._require_base_statistics()
 
@@ -133,12 +134,18 @@ class BoundCall(Call):
             return None
         if slots is None:
             return Layer(base, {}, self.route, self.facts(target))
+        # Taken now, so that a recomputation meets the tensors that `functional_call` has put there.
+        if (parts := self.parts(target)) is None:
+            return _LateLayer(base, slots, self.route, self.facts(target))
+        return make_layer(base, parts, self.route, self.facts(target))
+
+    def parts(self, target: Target) -> dict[str, Entry] | None:
+        slots = target.module._modules.get(SLOTS)
+        if self.is_sharded or not isinstance(slots, Slots):
+            return None
         # An offloading library replaces `forward`, and has the tensors there only while that runs.
         is_hooked = has_forward_hooks(slots) or "forward" in slots.__dict__
-        if self.is_sharded or not isinstance(slots, Slots) or is_hooked:
-            return _LateLayer(base, slots, self.route, self.facts(target))
-        # Taken now, so that a recomputation meets the tensors that `functional_call` has put there.
-        return make_layer(base, slots.resolved(), self.route, self.facts(target))
+        return None if is_hooked else slots.resolved()
 
     def given_forward(self, module: nn.Module) -> Callable[..., object]:
         return as_given(module.forward)

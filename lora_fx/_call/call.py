@@ -69,8 +69,15 @@ class Call:
 
     @never_a_graph(callees=True)
     def __init__(
-        self, model: nn.Module, plan: Plan, route: Route | None, entries: Mapping[str, Entry]
+        self,
+        model: nn.Module,
+        plan: Plan,
+        route: Route | None,
+        entries: Mapping[str, Entry],
+        owner: object,
     ) -> None:
+        """`owner` is what holds the entries' tensors between calls."""
+        self.owner = owner
         self.model, self.plan, self.route, self.entries = model, plan, route, entries
         self.keys = tuple(entries)
         self.path = ""  # of `model`, in the model that the plan is for
@@ -130,12 +137,16 @@ class Call:
         tokens = plan.token_sources.get(path, ALL_TOKENS)
         return LayerFacts(path, plan.arrangements[path], tokens, plan.tables)
 
+    def parts(self, target: Target) -> dict[str, Entry] | None:
+        """The target's entries, or None if they can be had only while it runs."""
+        return {name: self.entries[key] for name, key in target.keys.items()}
+
     def layer(self, target: Target, base: nn.Module) -> Adapted | None:
         """What runs in place of the target's forward. `base` has the target's own attributes."""
         assert self.route is not None
         if SLOTS in base._modules:
             refuse_second_adapter(target.path)
-        parts = {name: self.entries[key] for name, key in target.keys.items()}
+        parts = self.parts(target) or {}
         layer = make_layer(base, parts, self.route, self.facts(target))
         for name, entry in parts.items():
             if name and self.is_sharded:  # the tensor may be flat until its unit is entered

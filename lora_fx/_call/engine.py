@@ -13,8 +13,9 @@ from .._model.tree import unwrap
 from .._torch.dynamo import begin_overlay, dynamo_is_watching, end_overlay, never_a_graph
 from .audit import Audit
 from .call import Call, warn_unreached
+from .kept import Kept, keep
 from .steps import follow_steps
-from .survey import COUNTING, RUNNING, Survey, surveyed_view
+from .survey import COUNTING, RUNNING, surveyed_view
 from .traced import finish_trace, overlay_layers
 from .view import View
 
@@ -50,7 +51,7 @@ def run(call: Call, method: Callable[..., R], args: Args, kwargs: Kwargs) -> R:
 def _run_eager(call: Call, method: Callable[..., R], args: Args, kwargs: Kwargs) -> R:
     is_compiled, afterwards = dynamo_is_watching(), list[Callable[[], None]]()
     try:
-        view, survey, audit = _begin(call, is_compiled, afterwards)
+        view, kept, audit = _begin(call, is_compiled, afterwards)
         if audit is None:
             result = view.method(method)(view.model, *args, **kwargs)
         else:
@@ -58,26 +59,26 @@ def _run_eager(call: Call, method: Callable[..., R], args: Args, kwargs: Kwargs)
     finally:
         _finish(afterwards)
     # Compiled code cannot report the layers that it reaches.
-    is_reported = audit is not None or not (is_compiled or survey.has_compiled_parts)
-    if is_reported and not isinstance(result, GeneratorType):  # a generator has not run yet
-        _note_reach(call, view, survey)
+    is_reported = audit is not None or not (is_compiled or view.survey.has_compiled_parts)
+    if not isinstance(result, GeneratorType):  # a generator has not run yet
+        _conclude(call, view, kept, is_reported)
     return result
 
 
 @never_a_graph(callees=True)
 def _begin(
     call: Call, is_compiled: bool, afterwards: list[Callable[[], None]]
-) -> tuple[View, Survey, Audit | None]:
+) -> tuple[View, Kept | None, Audit | None]:
     """Make the view, and add to `afterwards` what has to be done when the call ends."""
     RUNNING.add(key := id(call))
     afterwards.append(lambda: RUNNING.discard(key))
     with COUNTING:
-        view, survey, audit = surveyed_view(call, is_compiled)
+        view, kept, audit = surveyed_view(call, is_compiled)
         afterwards += [view.write_back, *AROUND_CALL.each(call.model)]
     if call.route is not None and call.route.generating:
         afterwards += follow_steps(unwrap(view.model), call.route)
         afterwards += [] if audit is None else [audit.stop_after_one_step(unwrap(view.model))]
-    return view, survey, audit
+    return view, kept, audit
 
 
 @never_a_graph(callees=True)
@@ -95,10 +96,14 @@ def _run_audited(audit: Audit, method: Callable[..., R], args: Args, kwargs: Kwa
 
 
 @never_a_graph(callees=True)
-def _note_reach(call: Call, view: View, survey: Survey) -> None:
-    survey.note_reach(view.reached, view.is_audited)
-    if call.route is not None and call.keys and not call.path and not view.reached:
-        warn_unreached(call.plan)
+def _conclude(call: Call, view: View, kept: Kept | None, is_reported: bool) -> None:
+    if is_reported:
+        view.survey.note_reach(view.reached, view.is_audited)
+        if call.route is not None and call.keys and not call.path and not view.reached:
+            warn_unreached(call.plan)
+    if kept is not None:
+        with COUNTING:
+            keep(call, kept)
 
 
 @never_a_graph(callees=True)

@@ -116,7 +116,8 @@ class _Holder(nn.Module):
         route = make_route(
             owner.model, selection, enabled, inputs, wants_gradients=training, generating=generating
         )
-        return Call(owner.model, owner.plan, route, untied(unpack(adapter.layout, tensors)))
+        entries = untied(unpack(adapter.layout, tensors))
+        return Call(owner.model, owner.plan, route, entries, adapter)
 
 
 @never_a_graph(callees=False)

@@ -12,7 +12,7 @@ from .._layers.rules import ON_REGISTER, OPAQUE, Rule, find_rule
 from .._model.copies import shallow
 from .._model.tree import SLOTS, plain_class
 from .._torch.constant import class_constant
-from .._torch.dynamo import Trace, ask_while_tracing, begin_overlay, end_overlay, overlay
+from .._torch.dynamo import begin_overlay, end_overlay, overlay
 from .lazy import Adapted, LazyTensor, eager_lazy, traced_lazy
 
 Classes = dict[tuple[type, tuple[str, ...]], type[nn.Module]]
@@ -67,8 +67,8 @@ def adapted_class(cls: type[nn.Module], names: tuple[str, ...], own: Classes) ->
     block that reads it, and Dynamo's probing of an input builds it. Dynamo also fixes the shape of
     all that it finds on one of torch's own classes, so each number of rows would compile again.
     """
-    if (cls, names) in _CLASSES:
-        return _CLASSES[cls, names]
+    if (known := _CLASSES.get((cls, names))) is not None:
+        return known
     # A parametrized layer's class holds the layer, so it goes in the model's `own` cache.
     classes = own if any(isinstance(getattr(cls, n, None), property) for n in names) else _CLASSES
     if (cls, names) not in classes:
@@ -97,13 +97,14 @@ class Host:
     names: tuple[str, ...]
     replaces: bool
 
+    foreign: Callable[..., object] | None = None
+    _twin: weakref.ref[nn.Module] | None = None
+    _computed: dict[str, Tensor | None] | None = None
+    _reached: set[str] | None = None
+    _needs_values = False
+
     def __init__(self, base: nn.Module) -> None:
         self.base, self.kind = base, kind_of(base)
-        self.foreign: Callable[..., object] | None = None
-        self._twin: weakref.ref[nn.Module] | None = None
-        self._computed: dict[str, Tensor | None] | None = None
-        self._reached: set[str] | None = None
-        self._needs_values = False
 
     def prepare_view(self, twin: nn.Module, reached: set[str], needs_values: bool) -> None:
         """`twin` is the module's copy in a view. `reached` collects the paths that have run."""
@@ -140,12 +141,6 @@ class Host:
             return self.base
         twin = self._twin()
         return shallow(self.base) if twin is None else twin
-
-    def note_reached(self, path: str) -> None:
-        if self._computed is not None:
-            ask_while_tracing(_note_reached, None)
-        elif self._reached is not None and not torch.compiler.is_dynamo_compiling():
-            self._reached.add(path)
 
     def own(self, name: str) -> Tensor | None:
         """The module's tensor as it is without the adapter."""
@@ -196,7 +191,3 @@ class Host:
         finally:
             del state[_VALUES]
             state.update({} if outer is None else {_VALUES: outer})
-
-
-def _note_reached(trace: Trace, _: None) -> None:
-    trace.notes["reached"] = True

@@ -1,7 +1,7 @@
 """One module's share of a call: its entries, applied beside it or in place of its tensors."""
 
 from collections.abc import Callable
-from typing import NoReturn, TypeGuard, cast
+from typing import NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -59,35 +59,31 @@ class Layer(Tensors):
     @never_a_graph(callees=True)
     def forward(self, *args: object, **kwargs: object) -> object:
         self._enter()
-        own = self.parts.get("")
         if self.route.wants_gradients:
             require_gradient_path()
-        inputs = cast("Inputs", args)
-        if len(args) == len(self.parts) == 1 and not kwargs and self._is_simple(own):
-            return self._simple(own, inputs[0])
-        return self._run(inputs, kwargs)
-
-    def _simple(self, f: Factors, x: Tensor) -> Tensor:
-        """What `_run` gives, in fewer steps: in decode, Python's time is most of a layer's."""
-        tensors = cast("dict[str, Tensor]", self.base._parameters)
-        weight, bias = tensors["weight"], tensors["bias"]
+        own, tensors, inputs = self._bare_factors(), self.base._parameters, cast("Inputs", args)
+        weight = tensors.get("weight")
+        if own is None or kwargs or len(args) != 1 or type(weight) is not nn.Parameter:
+            return self._run(inputs, kwargs)
+        # What `_run` would give, in fewer steps: in decode, Python's time is most of a layer's.
+        x = inputs[0]
         if self.route.choice is None:
-            return product(x, f, None, Linear(weight, bias))
-        y = F.linear(x, weight, bias)
+            return product(x, own, None, Linear(weight, tensors["bias"]))
+        y = F.linear(x, weight, tensors["bias"])
         spans = None if self.route.extent is None else self._spans(x)
         if spans is None or spans.are_first_axis_of(x):
-            return product(x, f, self._choice(), y)
-        return spans.join(product(spans.split(x), f, self._choice(), spans.split(y)))
+            return product(x, own, self._choice(), y)
+        return spans.join(product(spans.split(x), own, self._choice(), spans.split(y)))
 
-    def _is_simple(self, own: Entry | None) -> TypeGuard[Factors]:
-        """Whether this is the usual case: bare factors on a plain `nn.Linear`."""
-        if not self.kind.is_linear or not isinstance(own, Factors):
-            return False
+    def _bare_factors(self) -> Factors | None:
+        """The entry, if this is the usual case: factors and nothing else on an `nn.Linear`."""
+        own, base = self.parts.get(""), self.base
+        if type(own) is not Factors or self.replaces or not self.kind.is_linear:
+            return None
         if own.magnitude is not None or own.bias is not None or own.compute_dtype is not None:
-            return False
-        tensors = self.base._parameters
-        is_plain = type(tensors.get("weight")) is nn.Parameter and "bias" in tensors
-        return is_plain and self.foreign is None and not lowrank.has_dropout(self.base, own)
+            return None
+        is_plain = self.foreign is None and "bias" in base._parameters
+        return own if is_plain and not lowrank.has_dropout(base, own) else None
 
     def _refuse_foreign(self) -> None:
         if self.foreign is not None:

@@ -54,10 +54,10 @@ class Mirrors:
 
     def write_back(
         self, ways_back: Callable[[], dict[int, object]], skipped: Collection[str]
-    ) -> None:
+    ) -> bool:
         """What the model's own code stored on a copy, or deleted from it, belongs to the model.
 
-        `ways_back` gives the original of each copy, by the copy's id.
+        `ways_back` gives the original of each copy, by the copy's id. Returns whether any changed.
         """
         # A module's last key is one of ours, so a change of its keys also moves its values.
         changed = [
@@ -68,11 +68,11 @@ class Mirrors:
         changed += [
             ((original, copy, before), False)
             for original, copy, before in self._dicts
-            if (copy or before) and not _same([*copy, *copy.values()], [*before, *before.values()])
+            if (copy or before) and not same([*copy, *copy.values()], [*before, *before.values()])
         ]
-        others = [pair for *pair, items in self._others if not _same(_items(pair[1]), items)]
+        others = [pair for *pair, items in self._others if not same(_items(pair[1]), items)]
         if not changed and not others:
-            return
+            return False
         restore = functools.partial(unadapted, ways_back=ways_back())
         for (original, copy, before), is_replacing in changed:
             for name, value in copy.items():
@@ -87,6 +87,7 @@ class Mirrors:
             refill(holder, twin, restore)
             for name, value in attributes(twin).items():
                 set_attribute(holder, name, restore(value))
+        return True
 
 
 def unadapted(value: T, ways_back: dict[int, object]) -> T:
@@ -138,7 +139,7 @@ def _writing_through(cls: type) -> type:
     return type(cls.__name__, (cls,), {"__slots__": (), "__setattr__": set_both})
 
 
-def _same(first: Collection[object], second: Collection[object]) -> bool:
+def same(first: Collection[object], second: Collection[object]) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
 
 

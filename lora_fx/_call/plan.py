@@ -1,5 +1,6 @@
 """The facts about a model's structure that are worked out once, not in every call."""
 
+import weakref
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -11,15 +12,18 @@ from .._torch.modules import BatchNorm
 from .requests import TAKES_REQUESTS
 
 if TYPE_CHECKING:
+    from .kept import Kept
     from .survey import Survey
 
 
 class Plan:
-    """Holds paths only, never modules, so it stays true when modules are wrapped or moved."""
+    """Its facts are about paths, so they stay true when modules are wrapped or moved."""
 
     suspected = False  # whether a trace has seen a base layer run, so that the next call is audited
     warned = False  # whether a call has reached none of its adapter
     steerable: tuple[str, ...] = ()  # the inner modules that take requests; see requests.py
+    kept: "Kept | None" = None  # the last call's view, while no call is using it
+    owner: "weakref.ref[object] | None" = None  # of the last call's adapter
 
     def __init__(self, model: nn.Module, row_axis: RowAxis = None) -> None:
         modules = dict(walk(model))
@@ -39,7 +43,8 @@ class Plan:
         self.surveys: dict[tuple[str, bool, tuple[str, ...]], Survey] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "surveys": {}}  # they hold ids, which mean nothing in a copy
+        """What is left out holds ids, which mean nothing in a copy."""
+        return {**vars(self), "surveys": {}, "kept": None, "owner": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, surveys={})

@@ -14,6 +14,7 @@ from .._torch.dynamo import never_a_graph, uncompiled
 from .audit import Audit
 from .call import Call, Target
 from .host import Classes
+from .kept import Kept, can_keep, may_share_view, watch_owner
 from .layer import refuse_tensor_parallel
 from .view import View
 
@@ -77,23 +78,32 @@ class Survey:
 
 
 @never_a_graph(callees=True)
-def surveyed_view(call: Call, is_compiled: bool) -> tuple[View, Survey, Audit | None]:
+def surveyed_view(call: Call, is_compiled: bool) -> tuple[View, Kept | None, Audit | None]:
     """The call's view, from a survey that is true of the model as it is now. Hold `COUNTING`."""
     plan, lean = call.plan, call.route is not None and call.route.wants_gradients and not call.path
     targets = call.targets(plan.packed if lean else ())
     key = call.path, call.route is None, tuple([target.path for target in targets])
-    survey = plan.surveys.get(key)
+    survey, may_share = plan.surveys.get(key), may_share_view(call) and not is_compiled
+    kept, plan.kept = plan.kept, None
+    watch_owner(call)  # in every call, as its weak reference is counted
     while True:
         if survey is None:
             if len(plan.surveys) >= _MOST_SURVEYS:
                 plan.surveys.clear()
             survey = plan.surveys[key] = Survey(call, targets)
         call.is_sharded = survey.is_sharded
-        view = View(call, targets, survey, survey.needs_audit(call, is_compiled))
+        is_audited, view = survey.needs_audit(call, is_compiled), None
+        if kept is not None and kept.view.survey is survey and may_share and not is_audited:
+            view = kept.reopened(call, targets)
+        if view is None:
+            kept = None  # first, as it holds modules that this survey may count
+            view = View(call, targets, survey, is_audited)
         if _is_unchanged(survey, call, view):
+            if kept is None and may_share and can_keep(view):
+                kept = Kept(view)
             view.seal()
-            return view, survey, Audit(call, targets) if view.is_audited else None
-        survey = None
+            return view, kept, Audit(call, targets) if is_audited else None
+        survey = kept = None
         del view
 
 

@@ -4,6 +4,7 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._errors import MismatchError, RowError, UnsupportedError
 from .._layers import lowrank
@@ -14,6 +15,7 @@ from .._layers.quantized import is_quantized
 from .._layers.route import Route
 from .._layers.rules import OPAQUE, Rule
 from .._layers.spans import KEPT_TOKENS, LayerFacts, Spans, find_rows, find_tokens, refuse_tokens
+from .._torch.dynamo import note_while_tracing
 from .._torch.modules import RunningNorm
 from .._torch.per_call import treat_as_argument
 from .._value.entries import Entry, Factors, Replacement
@@ -54,8 +56,12 @@ class Tensors(Host):
 
     def _enter(self) -> None:
         """Each use of the layer starts here."""
-        self.note_reached(self.facts.path)
-        if torch.compiler.is_dynamo_compiling():
+        if not is_dynamo_compiling():
+            if self._reached is not None:
+                self._reached.add(self.facts.path)
+        elif self._computed is not None:  # an overlay, whose route was made in this trace
+            note_while_tracing("reached")
+        else:
             treat_as_argument(self.route)
             if self.route.stacked and self.route.wants_gradients:  # stacked anew for each step
                 treat_as_argument(self)

@@ -42,10 +42,11 @@ class View(Copier):
         self, call: Call, targets: list[Target], survey: "Survey", is_audited: bool
     ) -> None:
         super().__init__(survey.leading)
-        self.is_audited, self._survey = is_audited, survey
+        self.is_audited, self.survey = is_audited, survey
         self.reached: set[str] = set()  # the paths of the adapted layers that have run
         self._call, self._targets = call, {id(target.module): target for target in targets}
-        self._layers: dict[int, Adapted | None] = {}
+        self.layers: dict[int, Adapted | None] = {}  # by the id of the original module
+        self.has_changed = False  # whether the call has stored anything on the copies
         self._mirrors, self._wrapped = Mirrors(), list[Refreshed]()
         self.modules: list[nn.Module] = []  # the originals that have been copied
         if len(self._targets) < len(targets):
@@ -56,7 +57,7 @@ class View(Copier):
     # Building.
 
     def make(self, value: object) -> object:
-        if isinstance(value, nn.Module) and id(value) in self._survey.held:
+        if id(value) in self.survey.held and isinstance(value, nn.Module):
             inner = wrapped_child(value) if len(value._modules) == 1 else None
             acting = None if inner is None else self._stand_in(value, inner)
             return self._copy_module(value) if acting is None else acting
@@ -87,20 +88,21 @@ class View(Copier):
 
     def _layer(self, module: nn.Module) -> Adapted | None:
         key = id(module)
-        if key not in self._layers:
+        if key not in self.layers:
             target = self._targets[key]
             if ADAPTED in vars(module):
                 refuse_second_adapter(target.path)
             # The layer holds an alias, not the module: the survey counts references to modules.
-            self._layers[key] = self._call.layer(target, alias(module, plain_class(module)))
-        return self._layers[key]
+            self.layers[key] = self._call.layer(target, alias(module, plain_class(module)))
+        return self.layers[key]
 
     def _copy_module(self, module: nn.Module) -> nn.Module:
         """What `Copier` would do, but every call does it for hundreds of modules."""
-        twin = self.copies[id(module)] = shallow(module)
-        state, follow, children = vars(twin), self.follow, module._modules
+        key, follow, children = id(module), self.follow, module._modules
+        twin = self.copies[key] = shallow(module)
+        state = vars(twin)
         self.modules.append(module)
-        for name in self._survey.held[id(module)]:
+        for name in self.survey.held[key]:
             if name in state:
                 state[name] = follow(state[name])
         if children:
@@ -108,14 +110,14 @@ class View(Copier):
             copied = {name: follow(child) for name, child in children.items() if name != SLOTS}
             state["_modules"] = copied
             self._mirrors.add(children, copied)
-        if isinstance(twin, nn.TransformerEncoder):  # its fused path looks at layer 0 alone
-            state["use_nested_tensor"] = False
-        if hasattr(twin.__class__, "__del__"):
+            if isinstance(twin, nn.TransformerEncoder):  # its fused path looks at layer 0 alone
+                state["use_nested_tensor"] = False
+        if hasattr(type(twin), "__del__"):
             object.__setattr__(twin, "__class__", _without_finalizer(cast(type, type(twin))))
         state[IN_VIEW] = True
-        if id(module) in self._targets:
-            self._adapt(self._targets[id(module)], twin)
-        if id(module) in self._steerable:
+        if key in self._targets:
+            self._adapt(self._targets[key], twin)
+        if key in self._steerable:
             refuse_requests(twin)
         self._mirrors.modules[id(twin)] = vars(module), state, state.copy()
         return twin
@@ -125,7 +127,8 @@ class View(Copier):
         state.update(self._call.attributes(target))
         if layer is None:
             return
-        needs_values = target.path.rpartition(".")[2] in self._survey.handed_on
+        handed_on = self.survey.handed_on
+        needs_values = bool(handed_on) and target.path.rpartition(".")[2] in handed_on
         layer.prepare_view(twin, self.reached, needs_values)
         if "forward" not in state:
             state["forward"] = layer.forward
@@ -133,7 +136,7 @@ class View(Copier):
             layer.use_as_base(self._call.foreign_forward(target.module))
             state["forward"] = layer.forward
         state[LAYER] = layer
-        cls = adapted_class(type(twin), layer.names, self._survey.classes)
+        cls = adapted_class(type(twin), layer.names, self.survey.classes)
         object.__setattr__(twin, "__class__", cls)
         if layer.replaces:
             self._mirrors.replacing.add(id(twin))
@@ -150,6 +153,14 @@ class View(Copier):
         self._originals = {id(original): original for original, _ in self.filled}
         self._targets, self.filled, self.modules = {}, [], []
 
+    def close(self) -> None:
+        """Let go of the call, and so of the model, while the view waits for another."""
+        del self._call
+        self.reached.clear()
+
+    def reopen(self, call: Call, modules: list[nn.Module]) -> None:
+        self._call, self.modules = call, modules
+
     # Using.
 
     @never_a_graph(callees=True)
@@ -164,16 +175,16 @@ class View(Copier):
 
     def write_back(self) -> None:
         model = self._call.model
-        self._mirrors.write_back(self._ways_back, caches_of(type(unwrap(model))))
+        self.has_changed = self._mirrors.write_back(self._ways_back, caches_of(type(unwrap(model))))
         if torch.is_grad_enabled():
             self._mirrors.write_through()
         if self.is_audited:  # a first call may have filled a table with the model's own layers
             unadapted(model, self._ways_back())
 
     def _ways_back(self) -> dict[int, object]:
-        originals = self._originals | {key: ref() for key, ref in self._survey.modules.items()}
+        originals = self._originals | {key: ref() for key, ref in self.survey.modules.items()}
         back = {id(twin): originals[key] for key, twin in self.copies.items() if key in originals}
-        for key in self._layers:
+        for key in self.layers:
             _, _, installed = self._mirrors.modules[id(self.copies[key])]
             if "forward" in installed:
                 back[id(installed["forward"])] = getattr(originals[key], "forward", None)

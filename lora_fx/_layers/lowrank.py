@@ -51,7 +51,7 @@ def adapted(base: Base, f: Factors, x: Tensor, y: Tensor, choice: Choice) -> Ten
 
 
 def has_dropout(module: nn.Module, f: Factors) -> bool:
-    return (isinstance(f.dropout, Tensor) or f.dropout > 0) and module.training
+    return (not isinstance(f.dropout, (int, float)) or f.dropout > 0) and module.training
 
 
 def _dropout(x: Tensor, rate: float | Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """One matrix product, and the small helpers for shapes and dtypes that every layer uses."""
 
+import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -53,7 +54,7 @@ def is_one_token(x: Tensor, weight: Tensor) -> bool:
     """Whether each matrix meets one token. This adds no guard: a dynamic size is never 1."""
     if not is_compiling():
         return x.numel() == x.shape[-1] * (1 if weight.ndim == 2 else len(weight))
-    return all(statically_known_true(size == 1) for size in x.shape[weight.ndim - 2 : -1])
+    return statically_known_true(math.prod(x.shape[weight.ndim - 2 : -1]) == 1)
 
 
 def as_tokens(x: Tensor, weight: Tensor) -> Tensor:

@@ -148,16 +148,19 @@ def _add_update(y: Tensor, h: Tensor, b: Tensor, scale: Tensor) -> Tensor:
 
 def _with_linear(x: Tensor, f: Factors, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The usual case, tuned: one adapter's bare factors on a plain linear layer."""
-    scale, compiling = f.scale.detach(), is_compiling()
-    if compiling and _merging_pays(x, weight):
-        y = apply(_Merged, x, weight, cast(f.a, x.dtype), cast(f.b * scale, x.dtype))
+    a, b, compiling = f.a, f.b, is_compiling()
+    is_one = is_one_token(x, a) if compiling else x.numel() == a.shape[1]
+    scale = f.scale.detach()
+    if compiling and not is_one and _merging_pays(x, weight):
+        y = apply(_Merged, x, weight, cast(a, x.dtype), cast(b * scale, x.dtype))
         return y if bias is None else y + bias
     y = linear(x, weight, bias)
     dtype = y.dtype
-    if not compiling and is_one_token(x, f.a) and x.dtype is f.a.dtype is f.b.dtype is dtype:
-        update = f.b.mv(f.a.mv(x.reshape(-1)))  # the fewest calls
-        return cast(torch.addcmul(y, update, scale), dtype)  # CUDA's autocast widens addcmul
-    return _add_update(y, project(cast(x, dtype), cast(f.a, dtype)), cast(f.b, dtype), scale)
+    if is_one and x.dtype is a.dtype is b.dtype is dtype:
+        # The fewest calls, and the least to trace. Inductor makes each `mv` a multiply and a sum.
+        y = torch.addcmul(y, b.mv(a.mv(x.ravel())), scale)
+        return y if y.dtype is dtype else y.to(dtype)  # CUDA's autocast widens addcmul
+    return _add_update(y, project(cast(x, dtype), cast(a, dtype)), cast(b, dtype), scale)
 
 
 def _merging_pays(x: Tensor, weight: Tensor) -> bool:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from .._errors import OptionError, UnsupportedError
 from .._hooks import Hook
+from .._torch.constant import class_constant
 from .matmul import cast, per_span, project
 from .quantized import dequantized, is_quantized_linear
 
@@ -234,6 +235,7 @@ def register(cls: type[nn.Module], rule: Rule) -> None:
         clear()
 
 
+@class_constant
 def find_rule(cls: type) -> tuple[Rule | None, bool]:
     """The rule for a class, and whether the class still has the forward that the rule knows."""
     cls = getattr(cls, "_lora_fx_class", cls)
@@ -242,6 +244,9 @@ def find_rule(cls: type) -> tuple[Rule | None, bool]:
         if rule is not None:
             return rule, getattr(cls, "forward", None) is getattr(parent, "forward", None)
     return None, False
+
+
+ON_REGISTER.append(vars(find_rule)["cache_clear"])
 
 
 def rule_of(module: nn.Module) -> Rule | None:

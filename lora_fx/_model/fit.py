@@ -67,7 +67,7 @@ def misfit(
 def _factors_misfit(
     f: Factors, experts: tuple[int, ...], out: int, width: int, groups: int, slots: int
 ) -> str | None:
-    a, b = f.a.shape[slots:], f.b.shape[slots:]
+    a, b = (f.a.shape[1:], f.b.shape[1:]) if slots else (f.a.shape, f.b.shape)
     if a == (*experts, b[-1] * groups, width) and b == (*experts, out, b[-1]):
         return None
     rank = "rank" if groups == 1 else f"rank / {groups}"

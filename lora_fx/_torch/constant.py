@@ -32,10 +32,13 @@ def class_constant(fn: Callable[[type], R]) -> Callable[[type], R]:
     known: dict[int, R] = {}  # by id, as a WeakKeyDictionary is too slow for a call's every layer
 
     def call(cls: type) -> R:
-        if id(cls) not in known:
-            known[id(cls)] = fn(cls)
-            weakref.finalize(cls, known.pop, id(cls), None).atexit = False
-        return known[id(cls)]
+        try:
+            return known[id(cls)]
+        except KeyError:
+            pass
+        result = known[id(cls)] = fn(cls)
+        weakref.finalize(cls, known.pop, id(cls), None).atexit = False
+        return result
 
     call.__name__, call.__doc__ = fn.__name__, fn.__doc__
     vars(call)["cache_clear"] = known.clear
