@@ -17,8 +17,7 @@ from .._layers.dense import changed_names
 from .._layers.rules import rule_of
 from .._model.copies import redirect
 from .._model.fit import require_fit
-from .._model.owned import owned_copy
-from .._model.references import References
+from .._model.owned import copy_with_methods
 from .._model.row_axes import RowAxis
 from .._model.tree import SLOTS, Modules, as_module, is_spread, owner, unwrap, walk
 from .._torch.modules import COMPILED
@@ -79,19 +78,20 @@ def bind(model: object, adapter: Value, *, row_axis: RowAxis = None) -> Any:
     require_fit(model, entries, int(isinstance(adapter, Selection)))
 
     binding = Binding(Plan(model, row_axis), adapter, originals)
-    outer = owned_copy(model, requires_grad=lambda _: False)
+    outer, kept_methods = copy_with_methods(model, requires_grad=lambda _: False)
     modules = dict(walk(outer))
     # Tells apart models of one class, which should not share a recompile limit.
-    structure = hash(tuple((name, p.shape) for name, p in outer.named_parameters()))
+    structure = hash((*modules, *[p.shape for m in modules.values() for p in _own(m)]))
     _add_slots(modules, entries, binding)
-    kept_methods = methods_held(outer)
     for path, below in _adapted_below(modules).items():
-        module = modules[path]
-        if not isinstance(module, Entrance):
+        module, binding.originals[path] = modules[path], originals[path]
+        # A container that cannot be called, such as a ModuleList, is no way in.
+        is_way_in = not path or "" in below or _has_forward(module)
+        if is_way_in and not isinstance(module, Entrance):
             vars(module).update(_lora_fx_binding=binding, _lora_fx_path=path, _lora_fx_below=below)
             # A parametrized layer's class is its own and holds it, so no cache may keep that one.
             make = _make_class if parametrize.is_parametrized(module) else _entrance_class
-            module.__class__ = make(type(module), None if path else structure)
+            object.__setattr__(module, "__class__", make(type(module), None if path else structure))
     _rebind_methods(outer, kept_methods)
     for module in modules.values():
         if isinstance(module, Entrance) and "forward" in vars(module):
@@ -99,6 +99,10 @@ def bind(model: object, adapter: Value, *, row_axis: RowAxis = None) -> Any:
     root = unwrap(outer)
     # Dynamo starts a graph at the first frame it meets, which has to be one that enters.
     return type(outer)(root, outer.dynamo_ctx) if COMPILED in outer._modules else root
+
+
+def _own(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module._parameters.values() if parameter is not None]
 
 
 def _add_slots(modules: Modules, entries: dict[str, Entry], binding: Binding) -> None:
@@ -120,33 +124,26 @@ def _add_slots(modules: Modules, entries: dict[str, Entry], binding: Binding) ->
     for path, own in parts.items():
         module = modules[path]
         slots = Slots(own, tuple(tied.get(path, ())), changed_names(rule_of(module), own), in_bank)
-        module._modules[SLOTS] = slots.train(module.training)
+        for each in (slots, *slots._modules.values()):
+            vars(each)["training"] = module.training
+        module._modules[SLOTS] = slots
 
 
 def _adapted_below(modules: Modules) -> dict[str, tuple[str, ...]]:
     """For the root and each module at or above an adapted one: the paths from it to those."""
     below: dict[str, dict[int, str]] = {"": {}}
     for path, module in modules.items():
-        names = path.split(".") if path else []
-        for depth in range(len(names) + 1) if SLOTS in module._modules else ():
-            found = below.setdefault(".".join(names[:depth]), {})
-            found.setdefault(id(module), ".".join(names[depth:]))
-    return {
-        path: tuple(found.values())
-        for path, found in below.items()
-        # A container that cannot be called, such as a ModuleList, is no way in.
-        if not path or _has_forward(modules[path]) or "" in found.values()
-    }
+        if SLOTS in module._modules:
+            below[""].setdefault(id(module), path)
+            above = path
+            while above:
+                below.setdefault(above, {}).setdefault(id(module), path[len(above) + 1 :])
+                above = above.rpartition(".")[0]
+    return {path: tuple(found.values()) for path, found in below.items()}
 
 
 def _has_forward(module: nn.Module) -> bool:
     return "forward" in vars(module) or type(module).forward is not nn.Module.forward
-
-
-def methods_held(model: nn.Module) -> list[MethodType]:
-    """The bound methods of modules that the model keeps, as in `self.step = self.fc.forward`."""
-    methods = [value for value in References([model]).objects.values() if type(value) is MethodType]
-    return [method for method in methods if isinstance(method.__self__, nn.Module)]
 
 
 def _rebind_methods(model: nn.Module, methods: list[MethodType]) -> None:

@@ -2,7 +2,7 @@
 
 import weakref
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._call.functional import Value
 from .._call.plan import Plan
@@ -40,8 +40,8 @@ class Binding:
         self.samples: dict[str, Sample | None] | None = {
             key: sample(parameter) for key, parameter in parameters_of(modules).items()
         }
-        # The modules that the model was copied from. If one of them runs, it bypassed the adapter.
-        self.originals = weakref.WeakValueDictionary(modules)
+        # The base's modules at and above the adapted paths. If one runs, it bypassed the adapter.
+        self.originals = weakref.WeakValueDictionary[str, nn.Module]()
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "originals"}

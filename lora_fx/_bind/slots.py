@@ -13,6 +13,7 @@ from .._hooks import Hook
 from .._value.entries import (
     Entry,
     Factors,
+    Layout,
     follow,
     is_trained,
     pack,
@@ -50,6 +51,13 @@ class Slots(nn.Module):
         True
     """
 
+    layout: Layout
+    tied: tuple[str, ...]
+    names: tuple[str, ...]
+    replaces: bool
+    fields: tuple[str, ...]  # the names of all of its tensors
+    shapes: tuple[torch.Size, ...]
+    data: tuple[str, ...]  # those that are neither parameters nor buffers
     in_bank = False
     destination: torch.device | None = None  # where a bank's tensors are sent in each call
 
@@ -61,32 +69,32 @@ class Slots(nn.Module):
         in_bank: bool = False,
     ) -> None:
         super().__init__()
-        self.layout, self.tied, self.names, self.in_bank = pack(parts)[0], tied, names, in_bank
-        self.replaces = any(parts)
-        fields, data = [], []
+        held: dict[str, Tensor] = {}
+        data: dict[str, Tensor] = {}
         for part in sorted(parts):
             for field, tensor in tensors_of(parts[part]).items():
                 name = f"{part}_{field}" if part else field
-                fields.append(name)
+                held[name] = tensor
                 if isinstance(tensor, nn.Parameter):
-                    self.register_parameter(name, tensor)
+                    self._parameters[name] = tensor
                 elif field == "value" or is_trained(parts[part], field):
-                    self.register_buffer(name, tensor)
+                    self._buffers[name] = tensor
                 else:  # not a buffer: DDP would rewrite it in place, and .half() would round it
-                    setattr(self, name, tensor)
-                    data.append(name)
-        self.fields, self.data = tuple(fields), tuple(data)
-        self.shapes = tuple(getattr(self, name).shape for name in fields)
-        self._add_dropout()
+                    data[name] = tensor
+        # A module's own `__setattr__` would take a quarter of the time of `lx.bind`.
+        state = vars(self)
+        state.update(data, data=tuple(data), fields=tuple(held), layout=pack(parts)[0])
+        state.update(tied=tied, names=names, in_bank=in_bank, replaces=any(parts))
+        state.update(shapes=tuple([tensor.shape for tensor in held.values()]))
+        self._add_dropout(parts.get(""))
 
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._add_dropout()  # release 0.1 had no such child
+        # Release 0.1 had no such child. The tensors may be sharded or not yet unpickled.
+        self._add_dropout(unpack(self.layout, [torch.empty(0)] * len(self.fields)).get(""))
 
-    def _add_dropout(self) -> None:
+    def _add_dropout(self, own: Entry | None) -> None:
         """The child is never called: the layer applies the dropout, between its two products."""
-        # The layout alone is read, as the tensors may be sharded or not yet unpickled.
-        own = unpack(self.layout, [torch.empty(0)] * len(self.fields)).get("")
         if isinstance(own, Factors) and _DROPOUT not in self._modules:
             # A bank's rates differ by adapter. They stay in force for as long as `p` is not 0.
             rate = 1.0 if isinstance(own.dropout, Tensor) else own.dropout
@@ -95,7 +103,8 @@ class Slots(nn.Module):
 
     def tensors(self) -> list[Tensor]:
         """The tensors of all parts, on the device where the layer runs."""
-        tensors = [getattr(self, name) for name in self.fields]
+        own = self._parameters  # `getattr` comes here too, but only after an exception
+        tensors = [own[name] if name in own else getattr(self, name) for name in self.fields]
         if self.destination is not None:
             return [t.to(self.destination) for t in tensors]
         # DataParallel and FSDP move a module's parameters and buffers without calling `.to()` on

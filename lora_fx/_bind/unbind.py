@@ -7,9 +7,8 @@ from torch import nn
 from .._errors import UnsupportedError
 from .._model.copies import redirect
 from .._model.merge import UNBIND
-from .._model.owned import owned_copy
+from .._model.owned import copy_with_methods
 from .._model.tree import SLOTS, is_spread, unwrap
-from .bind import methods_held
 from .bound import Bound
 from .call import as_given
 from .entrance import Entrance
@@ -23,8 +22,8 @@ def unbind(model: nn.Module) -> tuple[nn.Module, object]:
             "only a whole bound model that is not sharded can be merged: lx.save its adapter, "
             "and merge that into the plain model"
         )
-    plain = owned_copy(bound, requires_grad=lambda _: False)
-    held = [m for m in methods_held(plain) if _is_from_its_class(m)]
+    plain, methods_held = copy_with_methods(bound, requires_grad=lambda _: False)
+    held = [m for m in methods_held if _is_from_its_class(m)]
     for module in [m for m in plain.modules() if isinstance(m, Entrance)]:
         state = vars(module)
         module._modules.pop(SLOTS, None)

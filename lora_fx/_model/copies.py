@@ -2,8 +2,8 @@
 
 import copy
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Mapping, MutableMapping
+from collections import deque
+from collections.abc import Callable, Mapping, MutableMapping, Set
 from functools import partial
 from operator import is_
 from types import (
@@ -32,7 +32,7 @@ class Copier:
     original to its copy, and the caller may fill in stand-ins beforehand.
     """
 
-    def __init__(self, leading: Collection[int], copies: dict[int, object] | None = None) -> None:
+    def __init__(self, leading: Set[int], copies: dict[int, object] | None = None) -> None:
         self.leading, self.copies = leading, {} if copies is None else copies
         # What can change has an empty copy made first and filled later, which is how cycles end.
         self.filled: list[tuple[object, object]] = []
@@ -68,6 +68,8 @@ class Copier:
         return blank
 
     def blank(self, value: object) -> object:
+        if type(value) is dict:
+            return value.copy()
         if isinstance(value, nn.Module):
             return shallow(value)
         if isinstance(value, FunctionType):
@@ -85,7 +87,9 @@ class Copier:
             state, leading = vars(twin), self.leading
             state.update({k: follow(v) for k, v in state.items() if id(v) in leading})
             return
-        if type(twin) in (dict, OrderedDict) or isinstance(twin, (dict, list, set, deque)):
+        if type(twin) is dict and self.leading.isdisjoint(map(id, twin)):  # most, so made quick
+            twin.update({key: follow(value) for key, value in twin.items()})
+        elif isinstance(twin, (dict, list, set, deque)):
             refill(twin, original, follow)
         elif isinstance(original, CellType) and isinstance(twin, CellType):
             twin.cell_contents = follow(original.cell_contents)
@@ -132,11 +136,11 @@ _REBUILDERS: dict[type, Callable[..., object]] = {
 
 def shallow(module: nn.Module) -> nn.Module:
     """A module of the same class that shares everything but its attribute dict and its caches."""
-    twin = object.__new__(type(module))
-    state = vars(twin)
-    state.update(vars(module))
-    for name in caches_of(type(module)):
+    cls, state = type(module), vars(module).copy()
+    for name in caches_of(cls):
         state.pop(name, None)
+    twin = object.__new__(cls)
+    object.__setattr__(twin, "__dict__", state)
     return twin
 
 

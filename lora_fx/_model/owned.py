@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from types import MethodType
 from typing import TypeVar
 
 from torch import nn
@@ -13,6 +14,7 @@ from .copies import Copier
 from .references import References
 
 M = TypeVar("M", bound=nn.Module)
+_SCALARS = (int, float, str, type(None))
 
 # Is this attribute a record of settings that its library edits in place? A copy gets its own.
 IS_SETTINGS: Hook[[str, object], bool] = Hook()
@@ -24,14 +26,24 @@ COPIED: Hook[[nn.Module], None] = Hook()
 
 def owned_copy(model: M, requires_grad: Callable[[nn.Parameter], bool]) -> M:
     """Ties, shared modules and every reference carry over. Running statistics are copied."""
-    modules, parameters = list(model.modules()), [p for _, p in nn.Module.named_parameters(model)]
-    twins: dict[int, object] = {id(p): _parameter(p, requires_grad(p)) for p in parameters}
+    return copy_with_methods(model, requires_grad)[0]
+
+
+def copy_with_methods(
+    model: M, requires_grad: Callable[[nn.Parameter], bool]
+) -> tuple[M, list[MethodType]]:
+    """Also the copy's bound methods of modules, as in `self.step = self.fc.forward`."""
+    modules = list(model.modules())
+    parameters = {id(p): p for m in modules for p in m._parameters.values() if p is not None}
+    twins: dict[int, object] = {k: _parameter(p, requires_grad(p)) for k, p in parameters.items()}
     leading = References([model]).leading_to([*map(id, modules), *twins], copyable=True)
     copier, settings = Copier(leading, dict(twins)), dict[int, object]()
     root = copier(model)
     for module in modules:
         state = vars(copier(module))
         for name, value in state.items():
+            if isinstance(value, _SCALARS):
+                continue
             if name in STANDARD and isinstance(value, (dict, set)):
                 state[name] = value.copy()
             elif type(value) in (dict, set, list) and value is vars(module)[name]:
@@ -40,10 +52,11 @@ def owned_copy(model: M, requires_grad: Callable[[nn.Parameter], bool]) -> M:
                 state[name] = copy.deepcopy(value, settings)
         if isinstance(module, RunningNorm):
             state["_buffers"].update({k: b.clone() for k, b in module.named_buffers(recurse=False)})
-    for twin in twins.values():  # a quantized parameter may point back at its layer
+    for twin in filter(vars, twins.values()):  # a quantized parameter may point back at its layer
         vars(twin).update({name: copier.follow(value) for name, value in vars(twin).items()})
     COPIED.each(root)
-    return root
+    methods = [value for value in copier.copies.values() if type(value) is MethodType]
+    return root, [method for method in methods if isinstance(method.__self__, nn.Module)]
 
 
 def _parameter(parameter: nn.Parameter, requires_grad: bool) -> nn.Parameter:

@@ -6,7 +6,7 @@ Shapes alone cannot say: with 4 rows of 4 tokens, batch first and time first loo
 import re
 from collections.abc import Mapping
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .._errors import OptionError, TargetError, suggest
@@ -36,7 +36,8 @@ def row_arrangements(modules: Mapping[str, nn.Module], row_axis: RowAxis) -> dic
     nearest: dict[str, str | None] = {}  # the key of the declaration that holds for each path
     for path, module in modules.items():
         above = path.rpartition(".")[0]
-        key = nearest[path] = next((k for k in declared if ends_with(path, k)), nearest.get(above))
+        named = [key for key in declared if ends_with(path, key)]
+        key = nearest[path] = named[0] if named else nearest.get(above)
         told = None if key is None else declared[key]
         parent, how = modules[above] if path else None, known.get(path, UNKNOWN)
         if isinstance(module, nn.MultiheadAttention) or isinstance(parent, nn.MultiheadAttention):
@@ -71,8 +72,12 @@ def token_sources(modules: Mapping[str, nn.Module]) -> dict[str, str]:
 def table_lengths(modules: Mapping[str, nn.Module]) -> tuple[int, ...]:
     """The lengths of embeddings and bare tensors (learned queries) that may feed a layer."""
     owners = [m for m in modules.values() if isinstance(m, nn.Embedding) or rule_of(m) is None]
-    tensors = [t for m in owners for t in (*m.parameters(False), *m.buffers(False))]
-    return tuple(sorted({t.shape[0] for t in tensors if not is_lazy(t) and t.ndim > 1}))
+    tensors = [t for m in owners for t in _own_tensors(m) if t is not None and not is_lazy(t)]
+    return tuple(sorted({t.shape[0] for t in tensors if t.ndim > 1}))
+
+
+def _own_tensors(module: nn.Module) -> list[Tensor | None]:
+    return [*module._parameters.values(), *module._buffers.values()]
 
 
 def _declared(modules: Mapping[str, nn.Module], row_axis: RowAxis) -> dict[str, str]:

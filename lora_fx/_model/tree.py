@@ -58,7 +58,7 @@ def is_bound(model: nn.Module) -> bool:
 
 
 def join(*names: str) -> str:
-    return ".".join(name for name in names if name)
+    return ".".join([name for name in names if name])
 
 
 def ends_with(path: str, suffix: str) -> bool:
@@ -73,11 +73,17 @@ def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Every module with its path. One that is shared comes once under each of its paths."""
     if not isinstance(module, nn.Module):
         raise OptionError(f"the model must be a torch.nn.Module, got {type(module).__name__}")
+    found: list[tuple[str, nn.Module]] = []
+    _collect(found, module, path)  # nested generators would hand each module up through every level
+    return iter(found)
+
+
+def _collect(found: list[tuple[str, nn.Module]], module: nn.Module, path: str) -> None:
     module = unwrap(module)
-    yield path, module
+    found.append((path, module))
     for name, child in module._modules.items():
         if child is not None and name != SLOTS:
-            yield from walk(child, f"{path}.{name}" if path else name)
+            _collect(found, child, f"{path}.{name}" if path else name)
 
 
 def locate(model: nn.Module, path: str) -> nn.Module | None:
@@ -116,7 +122,10 @@ def is_a(value: object, package: str, name: str) -> bool:
 
 
 def is_subclass(cls: type, package: str, name: str) -> bool:
-    return any(c.__name__ == name and c.__module__.startswith(f"{package}.") for c in cls.__mro__)
+    for parent in cls.__mro__:
+        if parent.__name__ == name and parent.__module__.startswith(f"{package}."):
+            return True
+    return False
 
 
 def is_spread(model: nn.Module) -> bool:

@@ -108,7 +108,8 @@ _KINDS: dict[str, Callable[..., Entry]] = {
 
 
 def tensors_of(entry: Entry) -> dict[str, Tensor]:
-    return {k: v for k, v in zip(entry._fields, entry, strict=True) if isinstance(v, Tensor)}
+    fields = zip(entry._fields, entry, strict=True)
+    return {k: v for k, v in fields if v is not None and isinstance(v, Tensor)}
 
 
 def is_trained(entry: Entry, field: str) -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..._layers.spans import FIRST, FOLDED, KEPT_TOKENS, OTHER_TOKENS, SCATTERED, UNKNOWN
 from ..._model.row_axes import KNOWN_ROWS, KNOWN_TOKENS, SHUFFLED_OR_SHARED
-from ..._model.tree import is_a, is_under, join
+from ..._model.tree import is_a, is_under, join, plain_class
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -34,6 +34,7 @@ class _Part(NamedTuple):
     """The part of a model that a module lies in."""
 
     config: "PreTrainedConfig"
+    family: str
     tower: bool  # of images or sounds, of which a row may have any number
     decoder: bool  # of an encoder-decoder, whose tokens are not those of the main input
 
@@ -47,7 +48,7 @@ def _known_rows(modules: Mapping[str, nn.Module]) -> dict[str, str]:
 def _known_tokens(modules: Mapping[str, nn.Module]) -> dict[str, str]:
     parts = _parts(modules)
     heads = [head for path in parts if _is_stock(modules[path]) for head in _heads(path, modules)]
-    kept = {path: KEPT_TOKENS for path in parts if any(is_under(path, head) for head in heads)}
+    kept = {path: KEPT_TOKENS for head in heads for path in parts if is_under(path, head)}
     other = [path for path, part in parts.items() if part.decoder or _OTHER_SEQUENCE.search(path)]
     return kept | dict.fromkeys(other, OTHER_TOKENS)
 
@@ -78,20 +79,22 @@ def _parts(modules: Mapping[str, nn.Module]) -> dict[str, _Part]:
 
 def _is_stock(module: nn.Module) -> bool:
     """Whether this is one of the library's models, with the forward that it came with."""
-    forward = getattr(module, "_lora_fx_class", type(module)).forward
-    stock = str(forward.__module__).startswith("transformers.")
+    stock = str(plain_class(module).forward.__module__).startswith("transformers.")
     return stock and is_a(module, "transformers", "PreTrainedModel")
 
 
 def _whole(config: "PreTrainedConfig") -> _Part:
     """All of a model counts as a tower and as a decoder, until a part is known not to be."""
     is_pair = bool(getattr(config, "is_encoder_decoder", False))
-    return _Part(config, hasattr(config, "text_config"), is_pair)
+    return _Part(
+        config, str(getattr(config, "model_type", "")), hasattr(config, "text_config"), is_pair
+    )
 
 
 def _part_below(part: _Part, name: str, module: nn.Module) -> _Part:
-    own, text = vars(module).get("config"), getattr(part.config, "text_config", None)
-    if part.tower and text is not None and (own is text or _TEXT_SIDE.fullmatch(name)):
+    own = vars(module).get("config")
+    text = getattr(part.config, "text_config", None) if part.tower else None
+    if text is not None and (own is text or _TEXT_SIDE.fullmatch(name)):
         inner = _whole(text)
         return inner._replace(decoder=inner.decoder or part.decoder)
     if not part.tower and own is not None and own is not part.config and _whole(own).tower:
@@ -100,13 +103,12 @@ def _part_below(part: _Part, name: str, module: nn.Module) -> _Part:
 
 
 def _arrangement(path: str, part: _Part) -> str:
-    family = str(getattr(part.config, "model_type", ""))
     if _NO_ROWS.search(path):
         return SHUFFLED_OR_SHARED
-    if _TIME_FIRST.match(family):
+    if _TIME_FIRST.match(part.family):
         return UNKNOWN
     if part.tower:
         return SCATTERED
-    if _FOLDED.search(path) or (family == "opt" and path.endswith(_FOLDED_IN_OPT)):
+    if _FOLDED.search(path) or (part.family == "opt" and path.endswith(_FOLDED_IN_OPT)):
         return FOLDED
     return FIRST
