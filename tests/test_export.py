@@ -140,7 +140,8 @@ def test_another_layout_is_refused():
 
 
 def test_three_kinds_of_file_run_without_lora_fx(tmp_path):
-    model = build("llama", num_hidden_layers=1)
+    # With grouped-query attention, torch 2.11 cannot export even the plain model at any length.
+    model = build("llama", num_hidden_layers=1, num_key_value_heads=4)
     like = lx.stack(three(model, targets=["v_proj"])).select([0, 1, -1])
     module, tokens = lx.exportable(model, like, use_cache=False), torch.randint(3, 61, (3, 5))
     arguments = module.tensors(like), tokens
