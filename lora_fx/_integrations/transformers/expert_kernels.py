@@ -31,9 +31,11 @@ class Pairs(Protocol):
 
 def pairs_for(implementation: str | None, module: nn.Module, x: Tensor, chosen: Tensor) -> Pairs:
     """`chosen` has the experts of each token of `x`."""
-    from transformers.integrations.moe import _grouped_mm, get_best_experts_implementation
+    from transformers.integrations.moe import _grouped_mm
 
     if implementation == "auto":
+        from transformers.integrations.moe import get_best_experts_implementation
+
         implementation = get_best_experts_implementation(module, x, chosen)
     if implementation == "batched_mm":
         return Batched(chosen)
@@ -50,9 +52,12 @@ def _looped_mm(x: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
 
 
 def _sum_by_token(y: Tensor, weights: Tensor, like: Tensor) -> Tensor:
-    from transformers.integrations.moe import _weighted_sum
+    from transformers.integrations import moe
 
-    return _weighted_sum(y.reshape(*weights.shape, -1), weights).to(like.dtype)
+    y = y.reshape(*weights.shape, -1)
+    if hasattr(moe, "_weighted_sum"):  # the same sum with less memory, which 5.17 lacks
+        return moe._weighted_sum(y, weights).to(like.dtype)
+    return (y * weights.unsqueeze(-1)).sum(1).to(like.dtype)
 
 
 class Batched:
@@ -89,9 +94,11 @@ class Grouped:
         return y if bias is None else (y + bias).to(y.dtype)
 
     def summed(self, y: Tensor, weights: Tensor, like: Tensor) -> Tensor:
-        from transformers.integrations.moe import _unsort
+        from transformers.integrations import moe
 
-        return _sum_by_token(_unsort(y, self._order), weights, like)
+        if hasattr(moe, "_unsort"):  # 5.17 lacks it
+            return _sum_by_token(moe._unsort(y, self._order), weights, like)
+        return _sum_by_token(torch.empty_like(y).index_copy(0, self._order, y), weights, like)
 
 
 class _FrozenContext(Context, Protocol):

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 # One that a user has registered may compute anything, so it is left to run on the dense stacks.
 _IMPLEMENTATIONS = (None, "eager", "auto", "batched_mm", "grouped_mm", "deepgemm", "sonicmoe")
 _ARGUMENTS = ("hidden_states", "top_k_index", "router_indices", "top_k_weights", "routing_weights")
-# What `expert_kernels` calls. A release that is too old to have them all keeps the dense stacks.
-_HELPERS = {"_batched_linear", "_grouped_mm", "_unsort", "_weighted_sum", "auto_experts_forward"}
+# What `expert_kernels` calls, and a name that dates the module. Older ones keep the dense stacks.
+_HELPERS = {"_batched_linear", "_grouped_mm", "sonicmoe_experts_forward"}
 # These get only the text's tokens, or only the images', so rows have no equal shares in them.
 _SOME_TOKENS = ("Ernie4_5_VLMoeMoeExperts",)
 
@@ -35,8 +35,6 @@ class _Module(Protocol):
     has_gate: bool
     has_bias: bool
     is_transposed: bool
-    has_post_expert_norm: bool
-    _is_expert_parallel: bool
     act_fn: Callable[[Tensor], Tensor]
 
     def _apply_gate(self, gate_up: Tensor) -> Tensor: ...
@@ -51,6 +49,13 @@ def _in_order(args: tuple[object, ...], kwargs: Mapping[str, object]) -> list[Te
     return tensors if len(tensors) == len(args) + len(kwargs) else []
 
 
+def _is_expert_parallel(module: _Module) -> bool:
+    """Whether some of the chosen experts are another rank's. In 5.17 only the config says so."""
+    distributed = getattr(module.config, "distributed_config", None)
+    in_config = getattr(distributed, "enable_expert_parallel", False)
+    return bool(getattr(module, "_is_expert_parallel", in_config))
+
+
 class RoutedExperts(Experts):
     """For a class that is decorated with `use_experts_implementation`."""
 
@@ -61,7 +66,7 @@ class RoutedExperts(Experts):
         implementation = module.config._experts_implementation
         up = "gate_up_proj" if module.has_gate else "up_proj"
         is_known = len(given) == 3 and implementation in self.implementations
-        if not is_known or module._is_expert_parallel:
+        if not is_known or _is_expert_parallel(module):
             return super()._run(args, kwargs)
         if not self._has_only_factors((up, "down_proj")):
             return super()._run(args, kwargs)
@@ -81,7 +86,7 @@ class RoutedExperts(Experts):
 
         y = project(up, x.index_select(0, pairs.tokens))
         y = project("down_proj", module._apply_gate(y) if module.has_gate else module.act_fn(y))
-        if module.has_post_expert_norm:
+        if getattr(module, "has_post_expert_norm", False):  # 5.17 has no such norm
             y = module._apply_post_expert_norm(y, pairs.experts)
         return pairs.summed(y, weights, x)
 
