@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+from . import offline
+
 PLACES = {"serving": -2, "training": -1, "costs": 1}  # in the report; other files go between
 WIDE = ["decode", "eager", "bind", "bank", "train", "batching", "experts", "packed", "first_call"]
 
@@ -37,7 +39,14 @@ def _parser(modules):
     add("workloads", nargs="*", help=f"default: all of {', '.join(modules)}")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--device", default="cpu", choices=["cpu", "cuda"])
-    add("--wide", action="store_true", help=f"random models of width 2,048: {', '.join(WIDE)}")
+    kind = parser.add_mutually_exclusive_group().add_argument
+    kind("--wide", action="store_true", help=f"random models of width 2,048: {', '.join(WIDE)}")
+    kind("--offline", action="store_true", help=f"for a GPU: {', '.join(offline.NAMES)}")
+    add(
+        "--deadline",
+        type=float,
+        help=f"with --offline, skip what is left after these seconds (default: {offline.DEADLINE})",
+    )
     add("--quick", action="store_true", help="a smoke test; its figures mean nothing")
     add("--seconds", type=float, help="time each race for this long at most")
     add("--out", type=Path, default=Path("build/bench"))
@@ -66,12 +75,16 @@ def _run(setting, results, modules, names):
 
 def main(argv=None):
     """Returns the exit status, which is 1 if anything failed."""
-    modules = workloads()
+    modules, start = workloads(), time.monotonic()
     parser = _parser(modules)
     options = parser.parse_args(argv)
-    known = WIDE if options.wide else list(modules)
+    known = offline.NAMES if options.offline else WIDE if options.wide else list(modules)
     if unknown := set(options.workloads) - set(known):
         parser.error(f"unknown workloads {sorted(unknown)}; choose from {', '.join(known)}")
+    if options.offline and options.device == "cpu" and not options.quick:
+        parser.error("--offline builds a model of 8B parameters: add --device cuda, or --quick")
+    if options.deadline is not None and not options.offline:
+        parser.error("--deadline goes with --offline")
 
     import torch
     import transformers
@@ -84,9 +97,18 @@ def main(argv=None):
         parser.error("torch finds no CUDA device")
     logging.getLogger("transformers").setLevel(logging.ERROR)
     transformers.logging.disable_progress_bar()
-    setting = Setting(options.model, options.device, options.quick, options.seconds, options.wide)
+    model, names = offline.MODELS if options.offline else options.model, options.workloads or known
+    setting = Setting(
+        model, options.device, options.quick, options.seconds, options.wide, options.offline
+    )
     results = Results(options.out, describe(setting), options.wide, known)
-    _run(setting, results, modules, options.workloads or known)
+    if options.offline:
+        from .offline.run import run
+
+        allowed = offline.DEADLINE if options.deadline is None else options.deadline
+        run(setting, results, names, start + allowed)
+    else:
+        _run(setting, results, modules, names)
     results.draw()
     print(f"\n{report.summary(results.new)}\n\nWritten to {options.out}")
     return int(any("error" in row for row in results.new))

@@ -32,10 +32,11 @@ class Setting:
     quick: bool
     seconds: float | None = None  # the most that one race may take
     wide: bool = False  # random models of width 2,048 in place of the named one
+    offline: bool = False  # the rows and the models of the `offline` folder
 
     @property
     def dtype(self):
-        return torch.bfloat16 if self.device == "cuda" else torch.float32
+        return torch.bfloat16 if self.device == "cuda" or self.offline else torch.float32
 
     def size(self, full):
         return min(full, 3) if self.quick else full
@@ -121,7 +122,7 @@ def peft_factors(wrapped, adapter, name=0):
 
 
 def serving_bank(model, adapters, slots, dtype=None):
-    bank = lx.Bank.empty(model, slots=slots, rank=16, dtype=dtype)
+    bank = lx.Bank.empty(model, list(adapters[0]), slots=slots, rank=16, dtype=dtype)
     for slot in range(slots):
         bank.set_(slot, adapters[slot % len(adapters)])
     return bank
