@@ -1,23 +1,26 @@
 import os
+from importlib.util import find_spec
 
 import huggingface_hub.constants
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 # Each TRL trainer would report its run. The variable is for child processes.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=60,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+if find_spec("hypothesis"):  # `pytest -m cuda` does without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=60,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -27,6 +30,19 @@ def pytest_configure(config):
     # Many tests take the default targets on every family. test_experts.py tests this warning.
     passed_over = '"all-linear" leaves out the fused experts'
     config.addinivalue_line("filterwarnings", f"ignore:{passed_over}:lora_fx.LoraWarning")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m cuda` opens only the files that have such tests, so it needs no other file's packages."""
+    if config.option.markexpr == "cuda" and collection_path.match("test_*.py"):
+        return "pytest.mark.cuda" not in collection_path.read_text() or None
+    return None
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.option.markexpr == "cuda":
+        where = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU, so the CPU"
+        terminalreporter.write_line(f"The device for the cuda tests: {where}")
 
 
 @pytest.fixture(autouse=True)
