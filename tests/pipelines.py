@@ -135,14 +135,31 @@ def _qwen():
     return D.QwenImagePipeline(D.FlowMatchEulerDiscreteScheduler(), None, None, None, denoiser)
 
 
+def _cogvideo():
+    """A family that puts both halves of guidance in one batch, and has the block caches."""
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "time_embed_dim": 4}
+    denoiser = D.CogVideoXTransformer3DModel(
+        in_channels=4,
+        out_channels=4,
+        text_embed_dim=12,
+        num_layers=1,
+        max_text_seq_length=5,
+        **sizes,
+    )
+    scheduler = D.CogVideoXDDIMScheduler()
+    return D.CogVideoXPipeline(_tokenizer(), _t5(T.T5EncoderModel), None, denoiser, scheduler)
+
+
 _BUILDERS = {"sd": _sd, "sdxl": _sdxl, "sd3": _sd3, "flux": _flux, "wan": _wan, "qwen": _qwen}
+_BUILDERS["cogvideo"] = _cogvideo
 _OPTIONS = {
+    "cogvideo": {"height": 32, "width": 32, "num_frames": 1, "max_sequence_length": 5},
     "sd3": {"max_sequence_length": 3},
     "flux": {"max_sequence_length": 5},
     "wan": {"height": 32, "width": 32, "num_frames": 1, "max_sequence_length": 5},
     "qwen": {"height": 32, "width": 32},
 }
-_LATENTS = {"flux": (16, 4), "wan": (16, 1, 4, 4), "qwen": (4, 16)}
+_LATENTS = {"flux": (16, 4), "wan": (16, 1, 4, 4), "qwen": (4, 16), "cogvideo": (1, 4, 4, 4)}
 
 
 @functools.cache
@@ -193,7 +210,7 @@ def generate(pipe, prompts=(0,), images=1, **options):
     settings = {"height": 8, "width": 8, "num_inference_steps": 2, "output_type": "latent"}
     settings |= _OPTIONS.get(family, {}) | {
         "latents": noise(_LATENTS.get(family, (4, 8, 8)), images),
-        f"num_{'videos' if family == 'wan' else 'images'}_per_prompt": images,
+        f"num_{'videos' if family in ('wan', 'cogvideo') else 'images'}_per_prompt": images,
     }
     if family == "qwen":
         mask = torch.ones(len(prompts), 5, dtype=torch.long)

@@ -8,7 +8,7 @@ from pathlib import Path
 import diffusers
 import pytest
 import torch
-from pipelines import SCALE_HOLDER, assert_differs, build, dense, generate, trained, unet
+from pipelines import SCALE_HOLDER, assert_differs, build, dense, generate, models, trained, unet
 from safetensors.torch import load_file, save_file
 
 import lora_fx as lx
@@ -182,7 +182,6 @@ def test_other_tools_files_give_diffusers_image(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "key"),
     [
-        ("flux kohya", "lora_unet_double_blocks_1_txt_mlp_0.dora_scale"),
         ("flux kohya", "lora_unet_double_blocks_1_txt_mlp_0.diff_b"),
         ("flux comfyui", "text_encoders.t5xxl.transformer.encoder.block.0.q.lora_up.weight"),
         ("wan comfyui", "diffusion_model.blocks.0.norm3.diff"),
@@ -193,8 +192,160 @@ def test_what_a_converter_drops_is_refused(name, key):
     pipe, state = build(name.split()[0]), FORMATS[name]()
     with pytest.raises(lx.FileError, match=key.rpartition(".")[2]):
         lx.load(state | {key: torch.ones(4, 2)}, pipe)
-    if "dora" not in key:  # zeros change nothing
-        assert_near(lx.load(state | {key: torch.zeros(4, 2)}, pipe), lx.load(state, pipe), 0)
+    # Zeros change nothing.
+    assert_near(lx.load(state | {key: torch.zeros(4, 2)}, pipe), lx.load(state, pipe), 0)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "shape", "paths"),
+    [
+        (
+            "sd",
+            "lora_unet_mid_block_resnets_0_conv1",
+            (16, 16, 3, 3),
+            ["unet.mid_block.resnets.0.conv1"],
+        ),
+        (
+            "sdxl",
+            "lora_unet_output_blocks_1_1_proj_in",
+            (16, 16),
+            ["unet.up_blocks.0.attentions.1.proj_in"],
+        ),
+        ("sd", f"lora_te_{CLIP}mlp_fc1", (20, 12), ["text_encoder.encoder.layers.0.mlp.fc1"]),
+        (
+            "flux",
+            "lora_unet_double_blocks_0_img_attn_qkv",
+            (48, 16),
+            [f"transformer.transformer_blocks.0.attn.to_{p}" for p in "qkv"],
+        ),
+    ],
+)
+def test_kohyas_dora_with_a_magnitude_for_each_output(family, name, shape, paths):
+    """The oracle is the trainers' formula, on the fused weight that they see."""
+    pipe, oracle, ones = build(family), build(family), [1] * (len(shape) - 2)
+    down, up = torch.randn(3, *shape[1:]), torch.randn(shape[0], 3, *ones)
+    magnitude = 0.5 + torch.rand(shape[0], 1, *ones)
+    state = {"lora_down.weight": down, "lora_up.weight": up, "alpha": torch.tensor(0.6)}
+    state = {f"{name}.{k}": t for k, t in (state | {"dora_scale": magnitude}).items()}
+    weights = [torch.nn.ModuleDict(models(oracle)).get_submodule(p).weight.data for p in paths]
+    fused = torch.cat(weights).flatten(1) + 0.2 * up.flatten(1) @ down.flatten(1)
+    fused *= magnitude.flatten(1) / fused.norm(dim=1, keepdim=True)
+    for weight, rows in zip(weights, fused.chunk(len(paths)), strict=True):
+        weight.copy_(rows.view_as(weight))
+    assert_differs(generate(oracle), generate(pipe))
+    assert_near(generate(lx.bind(pipe, lx.load(state, pipe))), generate(oracle))
+
+    state[f"{name}.dora_scale"] = torch.ones(1, shape[1], *ones)
+    with pytest.raises(lx.FileError, match="normalises each input"):
+        lx.load(state, pipe)
+    with pytest.raises(lx.FileError, match="no factors"):
+        lx.load({f"{name}.dora_scale": magnitude}, pipe)
+
+
+@pytest.mark.parametrize(
+    "layer", ["lora_unet_double_blocks_0_img_attn_proj", "transformer.proj_out"]
+)
+def test_lokr_is_refused(layer):
+    state = {f"{layer}.lokr_w1": torch.ones(2, 2), f"{layer}.lokr_w2": torch.ones(2, 8)}
+    pipe = build("flux")
+    for model in (pipe, pipe.transformer):
+        with pytest.raises(lx.FileError, match=r"(?s)LoKr is not LoRA.*Merge it"):
+            lx.load(state, model)
+
+
+def full_size_flux(**sizes):
+    """Some converters know only the real width, so this has that and no values."""
+    with torch.device("meta"):
+        return diffusers.FluxTransformer2DModel(**sizes)
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_kohyas_fused_layer_of_a_single_block(is_sparse):
+    down, up = torch.randn(4, 3072), torch.randn(7 * 3072, 4)
+    if is_sparse:  # each projection has a rank of its own
+        up *= torch.block_diag(*[torch.ones(n * 3072, 1) for n in (1, 1, 1, 4)])
+    state = {"lora_down.weight": down, "lora_up.weight": up, "alpha": torch.tensor(3.0)}
+    state = {f"lora_unet_single_blocks_0_linear1.{k}": t for k, t in state.items()}
+    adapter, x = (
+        lx.load(state, full_size_flux(num_layers=0, num_single_layers=1)),
+        torch.randn(3072),
+    )
+    names = ("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp")
+    parts = [adapter[f"single_transformer_blocks.0.{name}"] for name in names]
+    assert len(adapter) == 4
+    assert_near(torch.cat([f.scale * f.b @ (f.a @ x) for f in parts]), 0.75 * up @ (down @ x))
+
+
+def controlled(pipe, **options):
+    torch.manual_seed(0)  # the pipeline draws the control image's latents
+    image = torch.linspace(0, 1, 64).view(1, 1, 8, 8).expand(1, 3, 8, 8)
+    return generate(pipe, control_image=image, **options)
+
+
+def control_pipeline():
+    pipe = diffusers.FluxControlPipeline.from_pipe(build("flux"))
+    pipe.set_progress_bar_config(disable=True)
+    pipe.family = "flux"
+    return pipe
+
+
+def control_lora():
+    block = "transformer.transformer_blocks.0.attn"
+    shapes = {"transformer.x_embedder": (8, 16), f"{block}.to_v": (16, 16)}
+    state = layers(shapes, **PEFT) | {f"{name}.lora_B.bias": torch.randn(16) for name in shapes}
+    return state | {f"{block}.norm_{n}.weight": 3 * torch.rand(8) for n in ("q", "added_k")}
+
+
+def test_a_flux_control_lora_gives_diffusers_image(tmp_path):
+    def as_diffusers_does(source, **options):
+        theirs = control_pipeline()
+        theirs.load_lora_weights(source)
+        return controlled(theirs, **options)
+
+    pipe, state = control_pipeline(), control_lora()
+    expected, adapter = as_diffusers_does(state), lx.load(state, pipe)
+    assert_differs(as_diffusers_does({k: t for k, t in state.items() if "norm" not in k}), expected)
+    bound, merged = lx.bind(pipe, adapter), lx.merge(pipe, adapter)
+    for ours in (bound, merged, lx.merge(bound)):
+        assert_near(controlled(ours), expected)
+    assert_near(controlled(bound, enabled=False), generate(build("flux")))
+    assert (pipe.transformer.config.in_channels, pipe.transformer.x_embedder.in_features) == (4, 4)
+    assert_near(pipe.transformer.state_dict(), build("flux").transformer.state_dict(), 0)
+
+    norms = {path: 1 for path in adapter if path.endswith(".weight")}
+    weaker = as_diffusers_does(state, joint_attention_kwargs={"scale": 0.8})
+    assert_near(controlled(lx.bind(pipe, lx.scale(adapter, {"*": 0.8} | norms))), weaker)
+
+    lx.save(bound, tmp_path)
+    assert_near(as_diffusers_does(tmp_path), expected)
+    for source in (tmp_path, tmp_path / FILE):
+        assert lx.load(source, pipe).fingerprint() == adapter.fingerprint()
+    bound.transformer.save_pretrained(tmp_path / "model")
+    merged.transformer = type(pipe.transformer).from_pretrained(tmp_path / "model")
+    assert_near(controlled(merged), expected)
+
+
+def test_a_flux_control_lora_on_a_base_in_fp8():
+    pipe, oracle, state = control_pipeline(), control_pipeline(), control_lora()
+    options = {"compute_dtype": torch.float32, "skip_modules_pattern": ("norm",)}
+    pipe.transformer.enable_layerwise_casting(torch.float8_e4m3fn, **options)
+    oracle.transformer.load_state_dict(pipe.transformer.state_dict())
+    oracle.load_lora_weights(state)
+    assert_near(controlled(lx.bind(pipe, lx.load(state, pipe))), controlled(oracle))
+
+
+def test_a_flux_control_lora_where_it_cannot_controlled():
+    flux, pipe, state = build("flux"), control_pipeline(), control_lora()
+    adapter = lx.load(state, pipe)
+    for model in (flux, flux.transformer):
+        with pytest.raises(lx.FileError, match=r"FluxControlPipeline\.from_pipe"):
+            lx.load(state, model)
+    for function in (lx.bind, lx.merge):
+        with pytest.raises(lx.MismatchError, match=r"FluxControlPipeline\.from_pipe"):
+            function(flux, adapter)
+    pipe.transformer.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
+    with pytest.raises(lx.UnsupportedError, match="offload the result"):
+        lx.bind(pipe, adapter)
 
 
 def test_layers_and_alphas_that_diffusers_loses_are_run():
@@ -251,7 +402,14 @@ def test_the_second_denoiser_of_wan(tmp_path):
     assert all(key.startswith("transformer.") for key in load_file(tmp_path / FILE))
 
 
-def test_the_example(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["diffusion", "--steps", "3"])
-    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "diffusion.py"))
-    assert "diffusers gives the same picture" in capsys.readouterr().out
+def test_the_example(monkeypatch, capsys, tmp_path):
+    def run(*argv):
+        monkeypatch.setattr(sys, "argv", ["diffusion", "--steps", "3", *map(str, argv)])
+        names = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "diffusion.py"))
+        assert "diffusers gives the same picture" in capsys.readouterr().out
+        return names
+
+    run()["tiny_pipeline"]().save_pretrained(tmp_path / "pipeline")
+    pipe = run("--model", tmp_path / "pipeline", "--out", tmp_path / "adapter")["pipe"]
+    assert str(pipe.name_or_path) == str(tmp_path / "pipeline")
+    assert (tmp_path / "adapter" / FILE).exists()

@@ -10,7 +10,7 @@ from diffusers.hooks import apply_group_offloading
 from pipelines import assert_differs, build, dense, generate, trained
 
 import lora_fx as lx
-from lora_fx.testing import assert_near
+from lora_fx.testing import assert_near, dense_model
 
 CPU = torch.device("cpu")
 BLOCKS = {"offload_type": "block_level", "num_blocks_per_group": 1}
@@ -21,6 +21,14 @@ def broadcast(pipe):
         spatial_attention_block_skip_range=2,
         spatial_attention_timestep_skip_range=(-1, 1001),
         current_timestep_callback=lambda: pipe.current_timestep,
+    )
+
+
+def faster(pipe, **options):
+    return diffusers.FasterCacheConfig(
+        spatial_attention_timestep_skip_range=(-1, 900),
+        current_timestep_callback=lambda: pipe.current_timestep,
+        **options,
     )
 
 
@@ -45,6 +53,15 @@ SETTINGS = {
         diffusers.FirstBlockCacheConfig(threshold=10.0)
     ),
     "broadcast cache": lambda pipe, _: pipe.transformer.enable_cache(broadcast(pipe)),
+    "faster cache": lambda pipe, _: pipe.transformer.enable_cache(
+        faster(pipe, is_guidance_distilled=True)
+    ),
+    "magnitude cache": lambda pipe, _: pipe.transformer.enable_cache(
+        diffusers.MagCacheConfig(num_inference_steps=4, mag_ratios=[1.0] * 4)
+    ),
+    "sea cache": lambda pipe, _: pipe.transformer.enable_cache(
+        diffusers.SeaCacheConfig(threshold=100.0)
+    ),
     "taylor cache": lambda pipe, _: pipe.transformer.enable_cache(
         diffusers.TaylorSeerCacheConfig(
             cache_interval=3, disable_cache_before_step=1, taylor_factors_dtype=torch.float32
@@ -56,8 +73,9 @@ SETTINGS = {
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_each_gives_the_dense_result(setting, when, tmp_path):
-    pipe, steps = build("flux"), {"num_inference_steps": 4 if "cache" in setting else 1}
-    adapter = trained(pipe, ["to_v", "proj_out", "fc1"])
+    pipe = build("wan" if setting == "sea cache" else "flux")
+    steps = {"num_inference_steps": 4 if "cache" in setting else 1}
+    adapter = trained(pipe, ["to_v", "proj_out", *["fc1"] * (pipe.family == "flux")])
     fingerprint, oracle = adapter.fingerprint(), dense(pipe, adapter)
     plain = generate(oracle, **steps)
     SETTINGS[setting](oracle, str(tmp_path / "dense"))
@@ -76,6 +94,56 @@ def test_each_gives_the_dense_result(setting, when, tmp_path):
     assert torch.equal(generate(pipe, **steps), base)
     lx.save(bound, tmp_path / "adapter")
     assert lx.load(tmp_path / "adapter", bound).fingerprint() == fingerprint
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_faster_cache_skips_the_unconditional_half(when):
+    def enable(pipe):
+        ranges = {"unconditional_batch_timestep_skip_range": (-1, 900)}
+        pipe.transformer.enable_cache(faster(pipe, tensor_format="BFCHW", **ranges))
+
+    def cached(adapter):
+        pipe = build("cogvideo")
+        if when == "before":
+            enable(pipe)
+        bound = lx.bind(pipe, adapter)
+        if when == "after":
+            enable(bound)
+        return bound
+
+    def run(pipe):
+        return generate(pipe, (0, 1), num_inference_steps=4)
+
+    adapter = trained(build("cogvideo"), "to_v")
+    oracle = dense(build("cogvideo"), adapter)
+    plain = run(oracle)
+    enable(oracle)
+    assert_differs(expected := run(oracle), plain)
+    assert_near(run(cached(adapter)), expected)
+    with pytest.raises(lx.RowError):  # the cache halves the batch inside the call
+        run(cached(lx.stack([adapter, adapter]).select([0, 1])))
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_the_cache_of_text_keys_and_values(when):
+    sizes = {"attention_head_dim": 8, "num_attention_heads": 2, "axes_dims_rope": (4, 2, 2)}
+    model = diffusers.NucleusMoEImageTransformer2DModel(
+        in_channels=16, out_channels=4, num_layers=1, joint_attention_dim=12, mlp_ratio=32, **sizes
+    ).requires_grad_(False)
+    adapter = trained(model, ["add_v_proj", "encoder_proj", "to_v"])
+    x, text = torch.randn(1, 4, 16), torch.randn(1, 5, 12)
+    inputs = {"img_shapes": [(1, 2, 2)], "encoder_hidden_states": text, "timestep": torch.ones(1)}
+    base, expected = model(x, **inputs)[0], dense_model(model, adapter)(x, **inputs)[0]
+    assert_differs(expected, base)
+    if when == "before":
+        model.enable_cache(diffusers.TextKVCacheConfig())
+        model(x, **inputs)
+    bound = lx.bind(model, adapter)
+    if when == "after":
+        bound.enable_cache(diffusers.TextKVCacheConfig())
+    for _ in range(2):
+        assert_near(bound(x, **inputs)[0], expected)
+        assert_near(model(x, **inputs)[0], base)
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

@@ -25,6 +25,8 @@ Kwargs = dict[str, object]
 
 # Asked before each eager call, on or off. An answer is a function to run after the call.
 AROUND_CALL: Hook[[nn.Module], Callable[[], None]] = Hook()
+# Does this model reuse what its layers gave in an earlier call, so that a call may run none?
+REUSES_OUTPUTS: Hook[[nn.Module], bool] = Hook()
 
 
 @never_a_graph(callees=False)
@@ -99,7 +101,8 @@ def _run_audited(audit: Audit, method: Callable[..., R], args: Args, kwargs: Kwa
 def _conclude(call: Call, view: View, kept: Kept | None, is_reported: bool) -> None:
     if is_reported:
         view.survey.note_reach(view.reached, view.is_audited)
-        if call.route is not None and call.keys and not call.path and not view.reached:
+        is_idle = call.route is not None and call.keys and not call.path and not view.reached
+        if is_idle and not REUSES_OUTPUTS.first(call.model):
             warn_unreached(call.plan)
     if kept is not None:
         with COUNTING:

@@ -64,10 +64,12 @@ class Components(nn.Module):
     "to_q" would take them, and diffusers loads no adapter into it.
     """
 
-    def __init__(self, pipeline: "DiffusionPipeline") -> None:
+    def __init__(
+        self, pipeline: "DiffusionPipeline", models: Mapping[str, nn.Module] | None = None
+    ) -> None:
         super().__init__()
         self.pipeline_class: type = getattr(type(pipeline), "_lora_fx_class", type(pipeline))
-        for name, model in models_of(pipeline).items():
+        for name, model in (models or models_of(pipeline)).items():
             if _ADAPTABLE.fullmatch(name) or name in loadable(self.pipeline_class):
                 self.add_module(name, model)
 

@@ -9,11 +9,12 @@ from torch import nn
 from ..._errors import FileError
 from ..._files.finding import WEIGHTS_NAMES
 from ..._files.names import without_wrappers
-from ..._files.reading import parse_object
+from ..._files.reading import Json, parse_object
 from ..._files.source import DIALECT, PARTS, Source, own_entries, own_header
 from ..._model.parts import part_names
 from ..._model.tree import Modules, unwrap, walk
 from .components import Components, is_text_encoder, kind_of
+from .control import WAY_OUT, needs_widening, norms_in, stored_width, takes_control, widened
 from .saving import METADATA, WEIGHTS
 from .sorting import COMPONENT, Part, sorted_by_component
 
@@ -45,6 +46,8 @@ def _for_one_model(source: Source, modules: Modules | None, component: str | Non
     if is_denoiser and component in _DENOISERS and component not in parts and len(others) == 1:
         component = others[0]
     name = _chosen(source, list(parts), component)
+    if modules is not None and needs_widening(modules[""], stored_width(parts[name].tensors)):
+        raise FileError(f"cannot load {source.label} for a bare denoiser, as {WAY_OUT}")
     return _as_source(source, name, parts[name])
 
 
@@ -85,6 +88,12 @@ def _for_a_pipeline(
         )
     if not wanted:
         raise FileError(f"cannot load {source.label}: it holds no adapter")
+    width = stored_width(placed[denoiser].tensors) if denoiser in wanted else 0
+    if width and needs_widening(getattr(model, denoiser), width):
+        if not takes_control(model.pipeline_class):
+            raise FileError(f"cannot load {source.label} for this pipeline, as {WAY_OUT}")
+        # `model` was made for this load, so the pipeline keeps its own denoiser.
+        setattr(model, denoiser, widened(getattr(model, denoiser)))
     return {name: placed[name] for name in wanted}
 
 
@@ -120,6 +129,7 @@ def _saved_part(source: Source, name: str) -> Source:
 
 
 def _as_source(source: Source, name: str, part: Part) -> Source:
+    whole: Json = {"modules_to_save": norms} if (norms := norms_in(part.tensors)) else {}
     if METADATA in source.metadata:
         stored = parse_object(source.metadata[METADATA], source.label)
         prefix = f"{name}." if any(COMPONENT.fullmatch(key) for key in stored) else ""
@@ -127,5 +137,7 @@ def _as_source(source: Source, name: str, part: Part) -> Source:
         if "r" in config:
             if part.has_alphas:
                 raise FileError(f"{source.label} has both a config and alpha keys: keep one")
-            return replace(source, tensors=part.tensors, config=config)
-    return replace(source, tensors=part.tensors, scales=part.scales if part.is_scaled else {})
+            return replace(source, tensors=part.tensors, config=config | whole)
+    if not part.is_scaled:
+        return replace(source, tensors=part.tensors, scales={})
+    return replace(source, tensors=part.tensors, scales=part.scales, config=whole or None)

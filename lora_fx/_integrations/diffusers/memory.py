@@ -1,35 +1,30 @@
-"""diffusers' memory savers and caches, which are for the base and must leave the adapter alone."""
+"""diffusers' memory savers, which are for the base and must leave the adapter alone."""
 
-import copy
-import functools
-import inspect
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ..._bind.bind import INNER_MIXIN
 from ..._bind.bound import Bound
 from ..._model.merge import WHILE_MERGING
-from ..._model.owned import COPIED, owned_copy
+from ..._model.owned import owned_copy
 from ..._model.tree import READABLE, SLOTS, is_a
 from ..._model.values import SETTLE
-from .components import is_pipeline
 
 if TYPE_CHECKING:
     from diffusers.hooks.group_offloading import ModuleGroup
     from diffusers.hooks.hooks import HookRegistry
 
 
-def _registries(model: nn.Module) -> "list[HookRegistry]":
+def registries(model: nn.Module) -> "list[HookRegistry]":
     return [vars(m)["_diffusers_hook"] for m in model.modules() if "_diffusers_hook" in vars(m)]
 
 
 def _groups(model: nn.Module) -> "list[ModuleGroup]":
     """The groups of tensors that group offloading moves together, each once."""
-    hooks = [hook for registry in _registries(model) for hook in registry.hooks.values()]
+    hooks = [hook for registry in registries(model) for hook in registry.hooks.values()]
     offloading = [hook for hook in hooks if is_a(hook, "diffusers", "GroupOffloadingHook")]
     return [*dict.fromkeys(vars(hook)["group"] for hook in offloading)]
 
@@ -37,6 +32,12 @@ def _groups(model: nn.Module) -> "list[ModuleGroup]":
 def _on_disk(model: nn.Module) -> "list[ModuleGroup]":
     """Between calls, the tensors of these groups hold garbage."""
     return [group for group in _groups(model) if group.offload_to_disk_path is not None]
+
+
+def is_offloaded_in_parts(model: nn.Module) -> bool:
+    """Whether group or sequential offload keeps a record of the model's tensors."""
+    hooks = [vars(module).get("_hf_hook") for module in model.modules()]
+    return bool(_groups(model)) or any(getattr(hook, "offload", None) is True for hook in hooks)
 
 
 @contextmanager
@@ -90,39 +91,6 @@ def _readable(model: nn.Module) -> nn.Module | None:
     return twin
 
 
-@COPIED.register
-def _own_hooks(model: nn.Module) -> None:
-    """Else a hook that is added to a copy, or a cache that it fills, would show in the original."""
-    managers: dict[int, object] = {}
-    for registry in _registries(model):
-        registry._hook_order = list(registry._hook_order)
-        for hook in registry.hooks.values():
-            for name, value in vars(hook).items():
-                if is_a(value, "diffusers", "StateManager"):
-                    fresh = copy.copy(value)
-                    fresh._state_cache = {}
-                    vars(hook)[name] = managers.setdefault(id(value), fresh)
-                elif name == "state":
-                    vars(hook)[name] = copy.copy(value)
-
-
-def follow_timesteps_of(pipeline: object, model: nn.Module) -> None:
-    """Some caches are given `lambda: pipe.current_timestep`, which reads the original pipeline."""
-    for hook in [hook for registry in _registries(model) for hook in registry.hooks.values()]:
-        callback = vars(hook).get("current_timestep_callback")
-        if isinstance(callback, functools.partial):
-            held = list(callback.args)
-        elif inspect.isfunction(callback):
-            names = inspect.getclosurevars(callback)
-            held = [*names.nonlocals.values(), *names.globals.values()]
-        else:
-            continue
-        if any(map(is_pipeline, held)):
-            vars(hook)["current_timestep_callback"] = functools.partial(
-                getattr, pipeline, "current_timestep"
-            )
-
-
 @WHILE_MERGING.register
 def _merging(
     _: nn.Module, merged: nn.Module, changed: list[Tensor]
@@ -152,21 +120,3 @@ def _onloaded(groups: "list[ModuleGroup]") -> Iterator[None]:
     yield
     for group in groups:  # with a stream, it onloads from these pinned copies
         group.cpu_param_dict = group._init_cpu_param_dict()
-
-
-class _KnownBlock:
-    """The caches look a block up by its exact class, and `lx.bind` gives it a new one."""
-
-    def __init_subclass__(cls) -> None:
-        from diffusers.hooks._helpers import TransformerBlockRegistry as Blocks
-
-        super().__init_subclass__()
-        with suppress(ValueError):  # no cache knows this block
-            Blocks.register(cls, copy.copy(Blocks.get(vars(cls).get("_lora_fx_class", cls))))
-
-
-@INNER_MIXIN.register
-def _block_mixin(cls: type) -> type | None:
-    return (
-        _KnownBlock if cls.__module__.startswith("diffusers.") and "Block" in cls.__name__ else None
-    )

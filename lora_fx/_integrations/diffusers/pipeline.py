@@ -24,8 +24,9 @@ from ..._value.adapter import Adapter, assemble
 from ..._value.entries import Entry, Factors, pack, untied
 from ..._value.selection import Selection
 from .bound_pipeline import BoundPipeline, Held, bound_class
+from .caches import follow_timesteps_of
 from .components import Components, is_pipeline, models_of
-from .memory import follow_timesteps_of
+from .control import fitted_models
 from .steering import by_prompt
 
 if TYPE_CHECKING:
@@ -36,11 +37,12 @@ if TYPE_CHECKING:
 def _bind(pipeline: object, adapter: Value, row_axis: RowAxis) -> object:
     if not is_pipeline(pipeline):
         return None
-    models, components = models_of(pipeline), Components(pipeline)
-    if isinstance(pipeline, BoundPipeline) or is_bound(components):
+    if isinstance(pipeline, BoundPipeline) or is_bound(Components(pipeline)):
         raise UnsupportedError("the pipeline is already bound: bind the original pipeline instead")
     selection = adapter if isinstance(adapter, Selection) else None
     entries = adapter.entries() if isinstance(adapter, Selection) else dict(adapter or {})
+    models = fitted_models(type(pipeline), models_of(pipeline), entries)
+    components = Components(pipeline, models)
     require_fit(components, entries, int(selection is not None))
     by_prompt(selection, True)  # these two raise for what no call could run
     row_arrangements(dict(walk(components)), row_axis)
@@ -94,6 +96,8 @@ def _merge(pipeline: object, adapter: Adapter | None, copy: bool, dequantize: bo
             )
         adapter, cls = pipeline.adapter, pipeline._lora_fx_class
         models |= {name: unbind(models[name])[0] for name in pipeline._lora_fx_held.is_linear}
+    if isinstance(adapter, Adapter):
+        models = fitted_models(cls, models, adapter)
     merged = merge(nn.ModuleDict(models), adapter, copy=copy, dequantize=dequantize)
     return _rebuilt(pipeline, cls, dict(merged.items()), None)
 

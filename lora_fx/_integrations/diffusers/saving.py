@@ -11,6 +11,7 @@ from ..._model.parts import entries_of_part, origin_of_part, part_names
 from ..._value.entries import Factors
 from ..._value.origin import Origin
 from .components import PIPELINE, TRANSFORMER, UNET, is_text_encoder, loadable
+from .control import norms_in
 
 WEIGHTS = "pytorch_lora_weights.safetensors"
 METADATA = "lora_adapter_metadata"  # in the header: each component's PEFT config, keys prefixed
@@ -32,10 +33,19 @@ def _for_diffusers(encoded: Encoded) -> OtherFormat | None:
     tensors: dict[str, Tensor] = {}
     config: dict[str, object] = {}
     for name, part in parts.items():
-        problems += [f"{name}: {problem}" for problem in _obstacles(part)]
+        # Flux's pipelines read these norms by their keys, and PEFT must not look for them.
+        is_flux = hasattr(_class_of(origin), "_control_lora_supported_norm_keys")
+        norms = [f"{path}.weight" for path in norms_in(part.replacements)] if is_flux else []
+        problems += [f"{name}: {problem}" for problem in _obstacles(part, norms)]
         tensors |= {_key(name, key): tensor for key, tensor in part.tensors.items()}
-        config |= {f"{name}.{field}": value for field, value in part.config.items()}
+        own = part.config | {"modules_to_save": None}
+        config |= {f"{name}.{field}": value for field, value in own.items()}
     return OtherFormat("diffusers", WEIGHTS, tensors, {METADATA: json.dumps(config)}, problems)
+
+
+def _class_of(origin: Origin) -> type | None:
+    module, name = origin.base_class or ("", "")
+    return getattr(sys.modules.get(module), name, None)
 
 
 def _unread(name: str, origin: Origin) -> str | None:
@@ -45,17 +55,17 @@ def _unread(name: str, origin: Origin) -> str | None:
             "transformer_2 is read only from a file of its own: lx.save(bound.transformer_2, ...) "
             "writes one for load_into_transformer_2=True"
         )
-    module, class_name = origin.base_class or ("", "")
-    cls = getattr(sys.modules.get(module), class_name, None)
+    cls = _class_of(origin)
     if cls is not None and name not in loadable(cls):
-        return f"{class_name} loads no adapter into {name}"
+        return f"{cls.__name__} loads no adapter into {name}"
     return None
 
 
-def _obstacles(part: Encoded) -> list[str]:
+def _obstacles(part: Encoded, norms: list[str]) -> list[str]:
     odd = [
         f"{key!r} is not LoRA on a linear layer or a convolution"
         for key, entry in part.entries.items()
+        if key not in norms
         if not isinstance(entry, Factors) or part.sites[key].kind not in ("linear", "convolution")
     ]
     return odd or part.obstacles

@@ -40,8 +40,8 @@ _NOT_LORA = {
     "hada_": "LoHa is not LoRA",
     "lokr_": "LoKr is not LoRA",
     "lora_mid": "a Tucker core is not LoRA",
-    "dora_scale": "kohya's DoRA may normalise along another axis than PEFT's; diffusers drops it",
 }
+Found = tuple[str, str, Converted]  # a component, a key as PEFT has it, and its tensor
 
 
 @dataclass
@@ -81,7 +81,12 @@ def sorted_by_component(
             continue
         _refuse_other_factorisations(source.label, state)
         scales = _stored_scales(source.label, state)
-        found = _respelled(source.label, name, state, modules_of(name), own, pipeline_class)
+        magnitudes = _take_magnitudes(source.label, state)
+        context = modules_of(name), own, pipeline_class
+        found = _respelled(source.label, name, state, *context)
+        if magnitudes:
+            again = _respelled(source.label, name, state | magnitudes, *context)
+            found += _as_magnitudes(again, magnitudes)
         for part, key, converted in found:
             _add(source.label, parts.setdefault(part, Part()), key, converted, scales)
         if not name and not scales and _is_plain_peft(state, found):
@@ -97,7 +102,7 @@ def _split(key: str, own: Modules | None) -> tuple[str, str]:
     return (prefixed[1], prefixed[2]) if prefixed and prefixed[1] not in (own or ()) else ("", key)
 
 
-def _is_plain_peft(state: State, found: list[tuple[str, str, Converted]]) -> bool:
+def _is_plain_peft(state: State, found: list[Found]) -> bool:
     return all(not part and key in state for part, key, _ in found)
 
 
@@ -106,6 +111,41 @@ def _refuse_other_factorisations(label: str, state: State) -> None:
     if found:
         way_out = "Merge it into the model with the tool that trained it."
         raise FileError(listing(f"cannot reproduce {label} exactly", found, way_out))
+
+
+def _take_magnitudes(label: str, state: State) -> State:
+    """Take out each `dora_scale`, and give it the key and the shape of its layer's up projection.
+
+    The converters drop it. In that guise, they cut and reorder it as they do that factor's rows.
+    With a magnitude for each output, kohya's DoRA is ours. With one for each input it is not.
+    """
+    ups = {f["layer"]: key for key in state if (f := _FACTOR.fullmatch(key)) and not f["down"]}
+    magnitudes, problems = {}, []
+    for key in [key for key in state if key.endswith(".dora_scale")]:
+        values, up = state.pop(key), ups.get(key.removesuffix(".dora_scale"))
+        if up is None:
+            problems.append(f"{key!r} has no factors beside it")
+        elif values.ndim < 2 or values.shape != (*state[up].shape[:1], *[1] * (state[up].ndim - 1)):
+            problems.append(f"{key!r} has shape {tuple(values.shape)}, not one value an output")
+        else:
+            magnitudes[up] = values.expand(state[up].shape).clone()
+    if problems:
+        way_out = (
+            "DoRA that normalises each input is not PEFT's: merge it with the tool that trained "
+            "it. To go without as diffusers does, lx.load a state dict of the other keys."
+        )
+        raise FileError(listing(f"cannot reproduce {label} exactly", problems, way_out))
+    return magnitudes
+
+
+def _as_magnitudes(found: list[Found], magnitudes: State) -> list[Found]:
+    """What has become of the results of `_take_magnitudes`, under PEFT's keys."""
+    return [
+        (part, f"{up[1]}.lora_magnitude_vector", Converted(rows.flatten(1)[:, 0].clone(), sources))
+        for part, key, (rows, sources) in found
+        if (up := re.fullmatch(r"(.*)\.lora_B(\.\w+)?\.weight", key))
+        and sources & magnitudes.keys()
+    ]
 
 
 def _stored_scales(label: str, state: State) -> dict[str, float]:
@@ -139,8 +179,8 @@ def _respelled(
     modules: Modules | None,
     own: Modules | None,
     pipeline_class: type | None,
-) -> list[tuple[str, str, Converted]]:
-    """For each tensor of one component's keys: its component, its key as PEFT has it, and it."""
+) -> list[Found]:
+    """The tensors that are stored under one component's keys."""
     flattened = dict(_kohya_names(modules or {}))
     keys = {}
     for stored in state:
