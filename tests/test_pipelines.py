@@ -106,6 +106,27 @@ def test_the_scale_reaches_a_bare_denoiser_and_encode_prompt():
     assert holder == {"scale": 0.5}
 
 
+def test_the_scale_works_where_peft_is_not_installed(monkeypatch):
+    pipe = build("sd")
+    monkeypatch.setattr(f"{type(pipe).__module__}.USE_PEFT_BACKEND", False)
+    adapter = trained(pipe, ["to_v", "fc1"])
+    got = generate(lx.bind(pipe, adapter), cross_attention_kwargs={"scale": 0.5})
+    assert_near(got, generate(dense(pipe, lx.scale(adapter, 0.5))))
+
+
+def test_the_scale_also_reaches_an_adapter_that_diffusers_has_loaded(tmp_path):
+    pipe, half = build("flux"), {"joint_attention_kwargs": {"scale": 0.5}}
+    theirs, ours = trained(pipe, ["to_v", "fc1"]), trained(pipe, ["proj_mlp", "fc2"])
+    both = dense(pipe, lx.combine([theirs, ours], [0.5, 0.5]))
+    lx.save(theirs, tmp_path)
+    pipe.load_lora_weights(tmp_path)
+    bound = lx.bind(pipe, ours)
+    assert_near(generate(bound, **half), generate(both))
+    assert_near(generate(bound, **half, enabled=False), generate(pipe, **half))
+    pipe.transformer, pipe.text_encoder = bound.transformer, both.text_encoder
+    assert_near(generate(pipe, **half), generate(both))
+
+
 class Wrapper(torch.nn.Module):
     def __init__(self, method):
         super().__init__()

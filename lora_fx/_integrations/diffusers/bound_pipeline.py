@@ -16,7 +16,7 @@ from ..._errors import RowError
 from ..._hooks import load_integrations
 from ..._model.merge import merge
 from ..._model.parts import entries_of_whole
-from ..._model.tree import as_module
+from ..._model.tree import as_module, is_bound
 from ..._value.adapter import as_adapter, assemble
 from ..._value.entries import pack
 from ..._value.origin import Origin
@@ -24,7 +24,7 @@ from ..._value.selection import Selection
 from .bound import Method, refusals
 from .components import is_text_encoder, models_of
 from .memory import reclaim_adapter, without_slots
-from .steering import Run, Steered, by_prompt, scale_in
+from .steering import Run, Steered, by_prompt, has_peft_layers, scale_in
 
 if TYPE_CHECKING:
     from diffusers.pipelines.pipeline_utils import DiffusionPipeline
@@ -124,10 +124,23 @@ def _steering(method: Method) -> Method:
             run = replace(run, enabled=enabled, by_prompt=_choice(self, enabled, arguments))
         if arguments.get("lora_scale") is not None:
             run = replace(run, scale=lambda: arguments["lora_scale"])
+            if "lora_scale" in given.arguments and not _others_take_a_scale(self):
+                given.arguments["lora_scale"] = None
+                args, kwargs = given.args[1:], given.kwargs
         with _running(run):
             return method(self, *args, **kwargs)
 
     return call
+
+
+def _others_take_a_scale(pipeline: BoundPipeline) -> bool:
+    """If not, diffusers is spared it. Without PEFT, its own scaling fails on transformers 5."""
+    ours = pipeline._lora_fx_held.is_linear
+    models = models_of(cast("DiffusionPipeline", pipeline))
+    return any(
+        has_peft_layers(model) or (is_text_encoder(name) and name not in ours and is_bound(model))
+        for name, model in models.items()
+    )
 
 
 def _choice(

@@ -16,7 +16,7 @@ from ..._bind.entrance import Entrance
 from ..._call.requests import REQUEST, TAKES_REQUESTS
 from ..._call.routing import STEERING, is_off, main_input
 from ..._errors import OptionError, RowError
-from ..._model.tree import is_subclass
+from ..._model.tree import is_subclass, unwrap
 from ..._torch.constant import class_constant
 from ..._value.selection import Selection
 from ..._value.validate import is_number
@@ -36,10 +36,15 @@ def scale_in(kwargs: Mapping[str, object]) -> object:
     return None
 
 
-def _take_scale(kwargs: dict[str, object]) -> object:
+def has_peft_layers(model: nn.Module) -> bool:
+    """Whether diffusers has loaded an adapter of its own into the base, which takes a scale too."""
+    return "peft_config" in unwrap(model).__dict__
+
+
+def _take_scale(model: nn.Module, kwargs: dict[str, object]) -> object:
     """diffusers compares the scale with 1, which would compile a graph for each value."""
     scale = scale_in(kwargs)
-    for name in SCALE_HOLDERS:
+    for name in () if has_peft_layers(model) else SCALE_HOLDERS:
         holder = kwargs.get(name)
         if isinstance(holder, dict):
             kwargs[name] = {key: value for key, value in holder.items() if key != "scale"}
@@ -84,7 +89,7 @@ def _steering(
     if _SETTINGS in kwargs:
         settings = cast(dict[str, Tensor], kwargs.pop(_SETTINGS))
     elif scale_in(kwargs) is not None and _takes_scale(type(model)):
-        scale = _take_scale(kwargs)
+        scale = _take_scale(model, kwargs)
         if not torch.compiler.is_compiling() and _is_one(scale):
             return None
         settings = {"scale": _as_strength(scale)}
@@ -148,18 +153,20 @@ class Steered:
         module, *rest = vars(self)["_steered"]
         value = getattr(module, name)
         if name in ("forward", "generate"):
-            return partial(_call, value, *rest)
+            return partial(_call, value, module, *rest)
         return Steered(value, *rest) if isinstance(value, Entrance) else value
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(vars(self)["_steered"][0], name, value)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        return _call(*vars(self)["_steered"], *args, **kwargs)
+        module, *rest = vars(self)["_steered"]
+        return _call(module, module, *rest, *args, **kwargs)
 
 
 def _call(
     function: Callable[..., object],
+    module: nn.Module,
     run: Run,
     repeats: int,
     is_linear: bool,
@@ -167,7 +174,7 @@ def _call(
     *args: object,
     **kwargs: object,
 ) -> object:
-    own = _take_scale(kwargs)
+    own = _take_scale(module, kwargs)
     if is_off(run.enabled):
         return function(*args, **kwargs, enabled=False)
     batch = main_input(args, kwargs)
