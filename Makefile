@@ -5,7 +5,7 @@ VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 ARGS ?=
 
-.PHONY: demo test bench
+.PHONY: demo test bench sweep
 
 demo: $(VENV)/.has-transformers
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -18,6 +18,9 @@ test: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+sweep: $(VENV)/.has-dev
+	$(BIN)/python -m sweep $(ARGS)
 
 # torch goes in first and stays pinned, so that no other package pulls a different build.
 $(VENV)/.has-%: pyproject.toml
