@@ -17,7 +17,7 @@ from .._layers.products import Linear, product
 from .._layers.quantized import is_quantized, lean_linear, saves_unpacked_weight
 from .._layers.replaced import with_tokens, with_weight
 from .._layers.rules import Rule
-from .._layers.spans import FIRST, refuse_tokens
+from .._layers.spans import FIRST, FIRST_OR_POSITIONS, refuse_tokens
 from .._model.tree import SLOTS
 from .._torch.dynamo import never_a_graph
 from .._torch.modules import RunningNorm
@@ -135,7 +135,7 @@ class Layer(Tensors):
         if extent is None:
             return self._changed(entry, x, base.run(x), base)
         is_shared = not x.is_floating_point() and x.ndim > 1 and x.shape[0] == 1
-        if is_shared and self.facts.rows == FIRST:  # positions, which all rows share
+        if is_shared and self.facts.rows in (FIRST, FIRST_OR_POSITIONS):  # all rows' positions
             x = x.expand(extent.shape[0], *x.shape[1:])
         spans, run = self._spans(x), base.run
         base = base._replace(run=lambda split: spans.split(run(spans.join(split))))

@@ -9,6 +9,7 @@ from .._errors import RowError
 
 # How a layer's input is arranged. Pickles hold these strings.
 FIRST = "first"  # rows are on axis 0
+FIRST_OR_POSITIONS = "first or positions"  # as FIRST, but ids with one axis are not of rows
 FOLDED = "folded"  # axis 0 holds each row's tokens, one row after another
 SECOND = "second"  # time first: rows are on axis 1
 UNKNOWN = "unknown"  # rows are taken to be on axis 0 if no other axis could hold them
@@ -73,7 +74,9 @@ def find_rows(
     """
     how = facts.rows
     axis = 1 if how == SECOND and len(sizes) > 1 else 0
-    if how == SCATTERED or not sizes:
+    if how == FIRST_OR_POSITIONS and len(sizes) > 1:
+        how = FIRST
+    if how in (SCATTERED, FIRST_OR_POSITIONS) or not sizes:
         found = False
     elif len(sizes) == 1 and is_lookup:  # it may be of positions, in any model
         found = sizes[0] == rows and not could_be_tokens and not has_beams

@@ -40,7 +40,9 @@ def row_arrangements(modules: Mapping[str, nn.Module], row_axis: RowAxis) -> dic
         key = nearest[path] = named[0] if named else nearest.get(above)
         told = None if key is None else declared[key]
         parent, how = modules[above] if path else None, known.get(path, UNKNOWN)
-        if isinstance(module, nn.MultiheadAttention) or isinstance(parent, nn.MultiheadAttention):
+        if how == SCATTERED and told is None:
+            pass  # torch's own layers know their batch axis, but a tower's batch is not the rows
+        elif isinstance(module, nn.MultiheadAttention) or isinstance(parent, nn.MultiheadAttention):
             how = FOLDED if told == FOLDED else FIRST  # `attend` puts the batch first
         elif isinstance(parent, _TORCH_BLOCKS):
             how = SECOND if not parent.self_attn.batch_first else told if told == FOLDED else FIRST

@@ -9,7 +9,7 @@ from torch import nn
 from .._errors import LoraWarning, OptionError, TargetError, listing, suggest
 from .._hooks import Hook
 from .._layers.quantized import is_quantized_layer
-from .._layers.rules import rule_of
+from .._layers.rules import Rule, rule_of
 from .tree import Modules, ends_with, is_under, join, unwrap
 
 Targets = str | Iterable[str] | re.Pattern[str] | Callable[[str, nn.Module], bool]
@@ -90,7 +90,15 @@ def _refusal(module: nn.Module) -> str | None:
         return f"{type(module).__name__} is not a linear, embedding, convolution or attention layer"
     if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
         return "it is lazy and has no shape yet; run the model once"
+    if _is_empty(rule, module):
+        return f"its weight is empty, of shape {rule.shape(module)}"
     return rule.refusal(module)
+
+
+def _is_empty(rule: Rule, module: nn.Module) -> bool:
+    """Models build such layers where a config asks for none, as for 0 shared experts."""
+    is_lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin)
+    return not is_lazy and 0 in rule.shape(module)
 
 
 def _all_linear(modules: Modules) -> tuple[list[str], list[str]]:
@@ -105,7 +113,7 @@ def _all_linear(modules: Modules) -> tuple[list[str], list[str]]:
         if (rule := rule_of(module)) is None:
             if is_quantized_layer(module) and not hasattr(module, "num_embeddings"):
                 passed_over.append(path)
-        elif rule.in_all_linear and rule.refusal(module) is None:
+        elif rule.in_all_linear and rule.refusal(module) is None and not _is_empty(rule, module):
             taken.append(path)
     return taken, passed_over
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from .._layers.rules import rule_of
 from .._model.tree import owner, walk
@@ -55,8 +56,12 @@ def dense_model(model: nn.Module, adapter: Adapter) -> nn.Module:
 
 def _put(module: Any, name: str, value: Tensor) -> None:
     old = getattr(module, name)
-    delattr(module, name)
-    setattr(module, name, value.as_subclass(Tensor).to(value.dtype if old is None else old.dtype))
+    value = value.as_subclass(Tensor).to(value.dtype if old is None else old.dtype)
+    if parametrize.is_parametrized(module, name):  # removing it would edit the original's class too
+        module.parametrizations[name].forward = lambda: value
+    else:
+        delattr(module, name)
+        setattr(module, name, value)
 
 
 def _fold(module: Any, f: Factors) -> None:

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..._bind.bound import Bound
+from ..._bind.call import OUTER
 from ..._bind.saving import warn_of_unsaved
 from ..._distributed.gather import gather
 from ..._errors import FileError, MismatchError, listing
@@ -38,11 +39,21 @@ else:  # the class of the model comes after this one among the bases
     _Base = object
 
 
+class _HasAdapter:
+    """True from outside, because Trainer refuses to train a quantized model without an adapter.
+
+    During a call it is False, as on the base. Granite Speech's `generate` would otherwise try to
+    switch PEFT's layers, which are not there.
+    """
+
+    def __get__(self, model: object, _: type | None = None) -> bool:
+        return id(getattr(model, "_lora_fx_binding", None)) not in OUTER.switches
+
+
 class Pretrained(_Base):
     """Mixed into the class of a bound transformers model."""
 
-    # Trainer refuses to train a quantized model unless this says that it has an adapter.
-    _hf_peft_config_loaded = True
+    _hf_peft_config_loaded = _HasAdapter()
     _lora_fx_adapter_from: Callable[[Mapping[str, Tensor]], object]
 
     def save_pretrained(

@@ -1,5 +1,6 @@
 """What copying, binding and merging need to know of a transformers model."""
 
+import inspect
 from typing import TYPE_CHECKING, cast
 
 from torch import nn
@@ -49,19 +50,32 @@ def _inner_mixin(cls: type) -> type | None:
 
 @UNTIED.register
 def _untie_configs(modules: Modules, split: set[str]) -> None:
-    for path, module in modules.items():
-        if is_a(module, "transformers", "PreTrainedModel"):
-            names = {key.removeprefix(f"{path}.") for key in split}
-            _untie_config(cast("PreTrainedModel", module), names)
+    found = {p: m for p, m in modules.items() if is_a(m, "transformers", "PreTrainedModel")}
+    models = cast("dict[str, PreTrainedModel]", found)
+    scaled = {id(model.config) for model in models.values() if _flag_scales_output(model)}
+    for path, model in models.items():
+        names = {key.removeprefix(f"{path}.") for key in split}
+        _untie_config(model, names, has_flag=id(model.config) not in scaled)
 
 
-def _untie_config(model: "PreTrainedModel", split: set[str]) -> None:
+def _flag_scales_output(model: "PreTrainedModel") -> bool:
+    """T5 and its kin read `tie_word_embeddings` as "scale the decoder's output", so it must stay.
+
+    Some read it when the config loads, and some in forward. They untie where saved values differ.
+    """
+    codes = [
+        getattr(inspect.unwrap(vars(cls).get("forward", object)), "__code__", None)
+        for cls in type(model).__mro__
+    ]
+    is_read = any("tie_word_embeddings" in code.co_names for code in codes if code is not None)
+    return is_read or hasattr(model.config, "scale_decoder_outputs")
+
+
+def _untie_config(model: "PreTrainedModel", split: set[str], has_flag: bool) -> None:
     """Make a reload agree. With the flag off every tie is gone, so each needs its own copy."""
     ties = {**model.get_expanded_tied_weights_keys(), **model.all_tied_weights_keys}
     if not split & ties.keys():
         return
-    # T5 reads the flag as "scale the decoder's output"; it unties on reload where values differ.
-    has_flag = not hasattr(model.config, "scale_decoder_outputs")
     for config in (model.config, model.config.get_text_config()) if has_flag else ():
         config.tie_word_embeddings = False
     for target, source in list(ties.items()):
@@ -69,4 +83,7 @@ def _untie_config(model: "PreTrainedModel", split: set[str]) -> None:
         if has_flag or value is not model.get_parameter(source):
             assign(model, target, nn.Parameter(value.clone(), value.requires_grad))
             del ties[target]
-    model.all_tied_weights_keys, model._tied_weights_keys = ties, dict(ties)
+    model.all_tied_weights_keys = ties
+    # DEIMv2 computes this one, and it is then not read, because the flag is off.
+    if not isinstance(getattr(type(model), "_tied_weights_keys", None), property):
+        model._tied_weights_keys = dict(ties)

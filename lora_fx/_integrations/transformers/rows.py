@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
-from ..._layers.spans import FIRST, FOLDED, KEPT_TOKENS, OTHER_TOKENS, SCATTERED, UNKNOWN
+from ..._layers.spans import (
+    FIRST,
+    FIRST_OR_POSITIONS,
+    FOLDED,
+    KEPT_TOKENS,
+    OTHER_TOKENS,
+    SCATTERED,
+    UNKNOWN,
+)
 from ..._model.row_axes import KNOWN_ROWS, KNOWN_TOKENS, SHUFFLED_OR_SHARED
 from ..._model.tree import is_a, is_under, join, plain_class
 
@@ -16,14 +24,25 @@ if TYPE_CHECKING:
 
 # transformers is batch first, apart from these families, which put time first in places.
 _TIME_FIRST = re.compile(
-    "bridgetower|bros|edgetam|encodec|fsmt|led$|longformer|mask2former|oneformer|sam[23]|xlnet"
+    "bridgetower|bros|edgetam|encodec|fsmt|led$|longformer|mask2former|mlcd|oneformer|sam[23]|xlnet"
 )
 # Inputs that are sorted by expert, or are positions and not rows.
 _NO_ROWS = re.compile(
     r"(^|\.)experts(\.|$)|(text|vision)_moe|relative_|rel_emb|pos_(key_|query_|q_)?proj"
+    r"|distance_embedding|rel_attn_embed|pe_k$|linear_pos$"
 )
+# By family, inputs that are only some of the tokens, or are a tower's that the config hides.
+_UNEVEN = {
+    "chameleon": re.compile(r"(^|\.)vqmodel\."),
+    "higgs_audio_v2": re.compile(r"(^|\.)(audio_)?(mlp\.|(input|post_attention)_layernorm)"),
+    "phi4_multimodal": re.compile(r"(^|\.)embed_tokens_extend\."),
+}
+# Positions that are looked up once and then repeated, or spread over frames and not over rows.
+_REPEATED = {"prophetnet": "decoder.position_embeddings", "videomt": "position_embeddings"}
+# The embeddings that take one id for each row. In any other, ids with one axis are positions.
+_ID_OF_ROW = re.compile(r"(speaker|spkr|lang|class|label)[^.]*$")
 # Inputs that are `hidden.view(-1, width)`.
-_FOLDED = re.compile(r"(^|\.)(shared_experts?(_gate)?|router|gate)(\.|$)")
+_FOLDED = re.compile(r"(^|\.)(shared_experts?(_gate)?|router|gate|(pre|post)_expert_proj)(\.|$)")
 _FOLDED_IN_OPT = ("fc1", "fc2", "final_layer_norm")
 _TEXT_SIDE = re.compile(r"language_model|lm_head|text_(model|encoder|decoder|projection|proj)")
 # What cross-attention reads from the other sequence.
@@ -41,7 +60,8 @@ class _Part(NamedTuple):
 
 @KNOWN_ROWS.register
 def _known_rows(modules: Mapping[str, nn.Module]) -> dict[str, str]:
-    return {path: _arrangement(path, part) for path, part in _parts(modules).items()}
+    parts = _parts(modules)
+    return {path: _arrangement(path, modules[path], part) for path, part in parts.items()}
 
 
 @KNOWN_TOKENS.register
@@ -102,13 +122,18 @@ def _part_below(part: _Part, name: str, module: nn.Module) -> _Part:
     return part._replace(decoder=False) if name == "encoder" else part
 
 
-def _arrangement(path: str, part: _Part) -> str:
+def _arrangement(path: str, module: nn.Module, part: _Part) -> str:
+    family = part.family
     if _NO_ROWS.search(path):
         return SHUFFLED_OR_SHARED
-    if _TIME_FIRST.match(part.family):
+    if _TIME_FIRST.match(family):
         return UNKNOWN
-    if part.tower:
+    if family in _REPEATED and path.endswith(_REPEATED[family]):
+        return UNKNOWN
+    if part.tower or (family in _UNEVEN and _UNEVEN[family].search(path)):
         return SCATTERED
-    if _FOLDED.search(path) or (part.family == "opt" and path.endswith(_FOLDED_IN_OPT)):
+    if _FOLDED.search(path) or (family == "opt" and path.endswith(_FOLDED_IN_OPT)):
         return FOLDED
+    if isinstance(module, nn.Embedding) and not _ID_OF_ROW.search(path):
+        return FIRST_OR_POSITIONS
     return FIRST
