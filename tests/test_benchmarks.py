@@ -1,13 +1,14 @@
 """The benchmarks run and their contestants agree. No timing is asserted."""
 
 import json
+import signal
 
 import pytest
 import torch
 from zoo import batch, build
 
 import lora_fx as lx
-from benchmarks import packed, report
+from benchmarks import offline, packed, report
 from benchmarks.__main__ import main, workloads
 from benchmarks.race import row
 from benchmarks.results import Results
@@ -33,6 +34,34 @@ def test_quick_mode(tmp_path):
     assert list(saved(tmp_path)["wide"]) == ["bind", "packed"]
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
     assert "| One adapter, 1 x 1 |" in (tmp_path / "results.md").read_text()
+
+
+def offline_rows(folder, *argv, status=0):
+    assert main(["--offline", "--quick", "--out", str(folder), *argv]) == status
+    return saved(folder)["workloads"]
+
+
+def test_the_offline_run_agrees_with_peft_in_every_row_that_a_cpu_can_run(tmp_path):
+    results = offline_rows(tmp_path)
+    assert list(results) == offline.NAMES
+    for *measured, captured in results.values():
+        assert captured["skipped"] == "it needs a CUDA device"
+        assert measured
+        assert all(row["gap"] < row["effect"] / 2 and row["peers"] for row in measured)
+    assert saved(tmp_path)["setting"]["dtype"] == "bfloat16"
+
+
+def test_the_offline_run_keeps_its_rows_when_one_fails_and_time_runs_out(tmp_path, monkeypatch):
+    def measure(setting, calls, title, *_):
+        if title.endswith("compiled"):
+            assert "ZeroDivisionError" in saved(tmp_path)["workloads"]["decode"][0]["error"]
+            signal.raise_signal(signal.SIGALRM)
+        raise ZeroDivisionError
+
+    monkeypatch.setattr("benchmarks.offline.run.measure", measure)
+    failed, *others = (r for rows in offline_rows(tmp_path, status=1).values() for r in rows)
+    assert "ZeroDivisionError" in failed["error"]
+    assert {row["skipped"] for row in others} == {"the run ended before it"}
 
 
 def test_a_workload_that_fails_is_recorded_and_the_others_go_on(tmp_path, monkeypatch):
@@ -79,7 +108,7 @@ def test_pefts_mixed_batch_shares_the_weights_and_one_graph():
     assert_near(got, lx.functional(model)(lx.stack(adapters).select([1, 0]), **inputs))
 
 
-@pytest.mark.parametrize("argv", [["nothing"], ["--wide", "memory"]])
+@pytest.mark.parametrize("argv", [["nothing"], ["--wide", "memory"], ["--offline"]])
 def test_bad_arguments(argv):
     with pytest.raises(SystemExit, match="2"):
         main(argv)

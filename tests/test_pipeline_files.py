@@ -334,7 +334,7 @@ def test_a_flux_control_lora_on_a_base_in_fp8():
     assert_near(controlled(lx.bind(pipe, lx.load(state, pipe))), controlled(oracle))
 
 
-def test_a_flux_control_lora_where_it_cannot_controlled():
+def test_a_flux_control_lora_is_refused_where_it_cannot_take_a_control_image():
     flux, pipe, state = build("flux"), control_pipeline(), control_lora()
     adapter = lx.load(state, pipe)
     for model in (flux, flux.transformer):

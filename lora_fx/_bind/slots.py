@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -103,7 +103,8 @@ class Slots(nn.Module):
 
     def tensors(self) -> list[Tensor]:
         """The tensors of all parts, on the device where the layer runs."""
-        own = self._parameters  # `getattr` comes here too, but only after an exception
+        # `getattr` comes to this table too, but only after an exception.
+        own = cast("dict[str, Tensor]", self._parameters)
         tensors = [own[name] if name in own else getattr(self, name) for name in self.fields]
         if self.destination is not None:
             return [t.to(self.destination) for t in tensors]
