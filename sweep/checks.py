@@ -5,10 +5,12 @@ import contextlib
 import torch
 
 import lora_fx as lx
+from lora_fx.testing import dense_model
 
 from .build import described
 from .inputs import joined
 from .outputs import TOLERANCE, WrongResult, differ, distance, require_near, run
+from .subject import shaken
 
 GREEDY = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "num_beams": 1}
 GREEDY |= {"return_dict_in_generate": True, "output_logits": True}
@@ -62,34 +64,52 @@ def gradients(s):
             with without_us():
                 twin = s.in_float64()
             _compare_gradients(twin)
-        except NotApplicable:
-            raise error from None
+        except NotApplicable:  # the plain model does not run in float64
+            if _gradients_are_steady(s):
+                raise error from None
+            raise NotApplicable("rounding alone changes its dense gradients") from None
 
 
 @torch.enable_grad()
-def _compare_gradients(s):
-    adapter = s.adapter()
-    factors = {key: adapter[key].b for key in adapter}
+def _slopes(adapter, function, *args, **batch):
+    outputs = run(function, *args, **batch)
+    torch.default_generator.manual_seed(0)
+    values = [y.where(y.abs() < 1e30, 0) for y in outputs.values() if y.requires_grad]
+    loss = sum((y * torch.randn(y.shape)).sum() for y in values)
+    found = torch.autograd.grad(loss, [f.b for f in adapter.values()], materialize_grads=True)
+    return dict(zip(adapter, found, strict=True))
 
-    def slopes(outputs):
-        torch.default_generator.manual_seed(0)
-        values = [y.where(y.abs() < 1e30, 0) for y in outputs.values() if y.requires_grad]
-        loss = sum((y * torch.randn(y.shape)).sum() for y in values)
-        found = torch.autograd.grad(loss, [*factors.values()], materialize_grads=True)
-        return dict(zip(factors, found, strict=True))
 
-    with without_us():
-        expected = slopes(run(s.dense(), **s.batch))
+def _require_gradients(got, expected):
     # Where the true gradient is zero, as for a key's bias, what is left is the others' rounding.
     floor = 1e-3 * max(float(slope.nan_to_num().abs().max()) for slope in expected.values())
-    got = slopes(run(s.forward, adapter, **s.batch))
     require_near("gradient", got, expected, floor=floor + 1e-30)
+
+
+def _compare_gradients(s):
+    adapter = s.adapter()
+    with without_us():
+        expected = _slopes(adapter, s.dense(), **s.batch)
+    _require_gradients(_slopes(adapter, s.forward, adapter, **s.batch), expected)
+
+
+@torch.enable_grad()
+def _gradients_are_steady(s):
+    """Whether the oracle agrees with itself when the factors move by about their rounding."""
+    adapters = s.adapter(), shaken(s.adapter())
+    try:
+        _require_gradients(*(_slopes(a, dense_model(s.model, a), **s.batch) for a in adapters))
+    except WrongResult:
+        return False
+    return True
 
 
 def _prompt(model, inputs):
     if not model.can_generate():
         raise NotApplicable("it does not generate")
     start = {"decoder_start_token_id": 5} if model.config.is_encoder_decoder else {}
+    if hasattr(model.generation_config, "max_denoising_steps"):  # each step multiplies rounding
+        start["max_denoising_steps"] = 2
     return {k: v for k, v in inputs.items() if k != "decoder_input_ids"} | GREEDY | start
 
 

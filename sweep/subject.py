@@ -48,6 +48,10 @@ def _trained(model, adapter, seed):
     return entries
 
 
+def shaken(adapter):
+    return adapter.map(lambda t: t * (1 + 2e-6 * torch.randn_like(t)))
+
+
 class Subject:
     def __init__(self, model, rows):
         self.model, self.rows, self.batch = model, rows, joined(rows)
@@ -93,8 +97,7 @@ class Subject:
         """Whether the oracle can judge. A top-k among near ties turns on rounding alone."""
         for which in (0, 1):
             adapter, expected = self.adapter(which), run(self.dense(which), **self.batch)
-            shaken = adapter.map(lambda t: t * (1 + 2e-6 * torch.randn_like(t)))
-            got = run(dense_model(self.model, shaken), **self.batch)
+            got = run(dense_model(self.model, shaken(adapter)), **self.batch)
             if any(distance(got.get(name), y) > TOLERANCE for name, y in expected.items()):
                 return False
         return True

@@ -84,6 +84,7 @@ def by_row(model, targets, rows):
         ("whisper", "encoder.embed_positions", 64),  # as many rows as positions
         ("marian", "decoder.embed_positions", 5),  # as the decoder's tokens
         ("mlcd", "out_proj", 17),  # as patches, which come first in this one layer
+        ("dab-detr", "bbox_predictor.layers.0", 2),  # as layers, whose outputs it stacks
         ("siglip", "head.attention", 3),  # as images, of which a row may have any number
     ],
 )
@@ -118,6 +119,22 @@ def test_a_position_that_the_model_repeats_for_each_row_is_refused():
     selection, ids = by_row(model, "decoder.position_embeddings", 3), joined(rows)["input_ids"]
     with pytest.raises(lx.RowError, match="position_embeddings"):
         lx.functional(model).generate(selection, ids, min_new_tokens=2, max_new_tokens=2)
+
+
+@pytest.mark.parametrize("way", ["functional", "bind"])
+def test_positions_that_all_rows_share_follow_the_beams(way):
+    model, rows = build("bart")
+    adapters = [randomized(lx.init(model, "embed_positions"), seed) for seed in range(3)]
+    selection, ids = lx.stack(adapters).select([0, 1, 2]), joined(rows)["input_ids"]
+    options = {"num_beams": 2, "min_new_tokens": 3, "max_new_tokens": 3}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    if way == "bind":
+        got = lx.bind(model, selection).generate(ids, **options)
+    else:
+        got = lx.functional(model).generate(selection, ids, **options)
+    for row, adapter in enumerate(adapters):
+        alone = dense_model(model, adapter).generate(ids[row : row + 1], **options).logits
+        assert_near([step[2 * row : 2 * row + 2] for step in got.logits], list(alone))
 
 
 def test_a_merge_keeps_the_tie_flag_where_it_scales_the_output(tmp_path):

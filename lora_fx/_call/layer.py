@@ -136,7 +136,7 @@ class Layer(Tensors):
             return self._changed(entry, x, base.run(x), base)
         is_shared = not x.is_floating_point() and x.ndim > 1 and x.shape[0] == 1
         if is_shared and self.facts.rows in (FIRST, FIRST_OR_POSITIONS):  # all rows' positions
-            x = x.expand(extent.shape[0], *x.shape[1:])
+            x = x.expand(extent.shape[0] * self.route.beams, *x.shape[1:])
         spans, run = self._spans(x), base.run
         base = base._replace(run=lambda split: spans.split(run(spans.join(split))))
         return spans.join(self._changed(entry, spans.split(x), spans.split(run(x)), base))

@@ -49,15 +49,16 @@ class Steps:
 # For a library's model: a method that `generate` calls before each step, and a wrapper of it that
 # moves the steps along.
 BEFORE_STEP: Hook[[nn.Module, Steps], tuple[str, Method]] = Hook()
+# The same for a choice by row. The wrapper reports how many rows the step has.
+STEP_ROWS: Hook[[nn.Module, Callable[[int], None]], tuple[str, Method]] = Hook()
 
 
 @never_a_graph(callees=True)
 def follow_steps(model: nn.Module, route: Route | None) -> list[Callable[[], None]]:
-    """Have the view `model` keep a route by token in step. Returns what undoes that."""
-    if route is None or not (route.generating and route.by_token):
+    """Have the view `model` keep a route in step. Returns what undoes that."""
+    if route is None or not route.generating or (wrapper := _wrapper(model, route)) is None:
         return []
-    steps, state = Steps(route), vars(model)
-    name, method = BEFORE_STEP.first(model, steps) or ("forward", _counting(model.forward, steps))
+    (name, method), state = wrapper, vars(model)
     before = {key: value for key, value in state.items() if key == name}
     state[name] = method
 
@@ -66,6 +67,15 @@ def follow_steps(model: nn.Module, route: Route | None) -> list[Callable[[], Non
         state.update(before)
 
     return [undo]
+
+
+def _wrapper(model: nn.Module, route: Route) -> tuple[str, Method] | None:
+    if route.by_token:
+        steps = Steps(route)
+        return BEFORE_STEP.first(model, steps) or ("forward", _counting(model.forward, steps))
+    if route.extent is None or (rows := len(route.extent)) == 1:
+        return None
+    return STEP_ROWS.first(model, lambda count: setattr(route, "beams", max(count // rows, 1)))
 
 
 def _counting(forward: Method, steps: Steps) -> Method:

@@ -20,6 +20,7 @@ class Route:
 
     wants_gradients = False  # whether the caller expects gradients for the adapter
     generating = False  # in `generate`, where each row may have become several beams
+    beams = 1  # how many, in the step that is running, if the model says
     rows_equal_tokens = False  # whether the first two axes of the call's input have one size
     # Gives the tokens that reach the output head: the last so many, those at some indices, or all.
     kept: Callable[[], int | Tensor | None] | None = None

@@ -39,6 +39,10 @@ _UNEVEN = {
 }
 # Positions that are looked up once and then repeated, or spread over frames and not over rows.
 _REPEATED = {"prophetnet": "decoder.position_embeddings", "videomt": "position_embeddings"}
+# The heads of detectors and segmenters, which may be given the outputs of all layers, stacked.
+_ON_ALL_LAYERS = re.compile(
+    r"(^|\.)(bbox_(predictor|embed)|class_(embed|predictor|labels_classifier)|mask_embedder)(\.|$)"
+)
 # The embeddings that take one id for each row. In any other, ids with one axis are positions.
 _ID_OF_ROW = re.compile(r"(speaker|spkr|lang|class|label)[^.]*$")
 # Inputs that are `hidden.view(-1, width)`.
@@ -132,6 +136,8 @@ def _arrangement(path: str, module: nn.Module, part: _Part) -> str:
         return UNKNOWN
     if part.tower or (family in _UNEVEN and _UNEVEN[family].search(path)):
         return SCATTERED
+    if _ON_ALL_LAYERS.search(path):
+        return UNKNOWN
     if _FOLDED.search(path) or (family == "opt" and path.endswith(_FOLDED_IN_OPT)):
         return FOLDED
     if isinstance(module, nn.Embedding) and not _ID_OF_ROW.search(path):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 from torch import Tensor, nn
 
 from ..._call.routing import KEPT, MAIN_INPUT
-from ..._call.steps import BEFORE_STEP, Method, Steps
+from ..._call.steps import BEFORE_STEP, STEP_ROWS, Method, Steps
 from ..._errors import RowError
 from ..._model.tree import is_a
 
@@ -54,5 +54,20 @@ def _before_step(model: nn.Module, steps: Steps) -> tuple[str, Method] | None:
             )
         steps.move(so_far + unseen, x, inputs)
         return inputs
+
+    return _PREPARE, prepared
+
+
+@STEP_ROWS.register
+def _step_rows(model: nn.Module, report: Callable[[int], None]) -> tuple[str, Method] | None:
+    if not is_a(model, "transformers", "GenerationMixin"):
+        return None
+    prepare: Method = getattr(model, _PREPARE)
+
+    @functools.wraps(prepare)
+    def prepared(*args: object, **kwargs: object) -> object:
+        if isinstance(sequence := args[0] if args else kwargs.get("input_ids"), Tensor):
+            report(len(sequence))
+        return prepare(*args, **kwargs)
 
     return _PREPARE, prepared
