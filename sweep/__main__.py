@@ -30,7 +30,7 @@ def parse(argv):
     add("--resume", action="store_true", help="keep the results that are already saved")
     add("--out", type=Path, default=Path("build/sweep"), help="default: build/sweep")
     add("--jobs", type=int, default=1, help="architectures at a time (default: 1)")
-    add("--timeout", type=float, default=120, help="seconds for each (default: 120)")
+    add("--timeout", type=float, default=300, help="seconds for each (default: 300)")
     add("--compile-every", type=int, default=20, metavar="N", help="about 1 in N; 0 for none")
     options = parser.parse_args(argv)
     if unknown := sorted(set(options.names) - architectures().keys()):
