@@ -73,10 +73,29 @@ def adapted_class(cls: type[nn.Module], names: tuple[str, ...], own: Classes) ->
     classes = own if any(isinstance(getattr(cls, n, None), property) for n in names) else _CLASSES
     if (cls, names) not in classes:
         members: dict[str, object] = {name: _lazy_property(name) for name in names}
+        members["__setattr__"] = _sharing_settings(cls)
         if not cls.__module__.startswith("torch."):  # libraries look their classes up by name
             members |= {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
         classes[cls, names] = type(cls.__name__, (cls,), {**members, _VALUES: None})
     return classes[cls, names]
+
+
+def _sharing_settings(cls: type[nn.Module]) -> Callable[[nn.Module, str, Tensor], None]:
+    """A parent may set a stride or a mode just before its call, and `base` is what then runs."""
+
+    def write(module: nn.Module, name: str, value: Tensor) -> None:
+        cls.__setattr__(module, name, value)
+        if _is_setting(value) and not isinstance(getattr(type(module), name, None), property):
+            setattr(getattr(module, LAYER).base, name, value)
+
+    return write
+
+
+def _is_setting(value: object) -> bool:
+    """Anything else may hold the adapter, and so waits for the view to write it back."""
+    if isinstance(value, (tuple, list)):
+        return all(_is_setting(item) for item in value)
+    return value is None or isinstance(value, (bool, int, float, str))
 
 
 def _lazy_property(name: str) -> property:
