@@ -178,3 +178,12 @@ def test_it_keeps_no_adapter_and_no_bound_model_alive():
         assert [tensor() for tensor in tensors] == [None, None]
     finally:
         gc.enable()
+
+
+def test_a_change_that_another_thread_makes_while_the_view_is_built_is_seen_next_time():
+    model, x = nn.Sequential(Block()).requires_grad_(False), torch.randn(2, 3)
+    adapter, forward = randomized(lx.init(model)), lx.functional(model)
+    forward(adapter, x)  # the audited call, which keeps nothing
+    with mock.patch("lora_fx._call.survey.can_keep", side_effect=lambda _: model.eval()):
+        forward(adapter, x)
+    assert_near(forward(adapter, x), lx.merge(model, adapter)(x))

@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import accelerate
@@ -280,3 +281,42 @@ def test_accelerates_device_hooks(offload, dora):
 def test_tied_weights_are_adapted_apart(targets):
     model = build("llama", pad_token_id=None)
     check_dense(Case(model, randomized(lx.init(model, targets)), (), batch("llama")))
+
+
+class Dilated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(2, 2, 3, padding=1)
+
+    def forward(self, x, gap):
+        self.conv.dilation = self.conv.padding = (gap, gap)
+        return self.conv(x)
+
+
+@pytest.mark.parametrize("way", ["functional", "bind", "block"])
+def test_a_setting_that_a_parent_gives_its_layer_holds_in_that_very_call(way):
+    model, x = Dilated().requires_grad_(False), torch.randn(1, 2, 6, 6)
+    adapter = randomized(lx.init(model, "conv"))
+    dense = dense_model(model, adapter)
+    if way == "block":
+        model.compile(backend="aot_eager", fullgraph=True)
+    run = lx.bind(model, adapter) if way == "bind" else partial(lx.functional(model), adapter)
+    for gap in (2, 1, 3):
+        assert_near(run(x, gap), dense(x, gap))
+
+
+def test_a_setting_that_a_hook_gives_its_layer_holds_in_that_very_call():
+    model, x = nn.Sequential(nn.Conv2d(2, 2, 3, padding=1)), torch.randn(1, 2, 6, 6)
+    model[0].register_forward_pre_hook(lambda conv, _: setattr(conv, "padding_mode", "circular"))
+    adapter = randomized(lx.init(model.requires_grad_(False), "0"))
+    expected = dense_model(model, adapter)(x)
+    assert_near(lx.functional(model)(adapter, x), expected)
+
+
+def test_a_layer_may_be_parametrized_after_binding():
+    model, x = nn.Sequential(nn.Linear(3, 4)).requires_grad_(False), torch.randn(2, 3)
+    adapter = randomized(lx.init(model))
+    bound = lx.bind(model, adapter)
+    nn.utils.parametrizations.weight_norm(bound[0])
+    assert_near(bound(x), dense_model(model, adapter)(x))
+    assert_near(bound(x, enabled=False), model(x))

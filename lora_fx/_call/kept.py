@@ -11,7 +11,7 @@ from .call import Call, Target
 from .host import kind_of
 from .layer import Layer
 from .mirrors import same
-from .view import View
+from .view import Source, View
 
 
 def may_share_view(call: Call) -> bool:
@@ -30,14 +30,14 @@ class Kept:
     def __init__(self, view: View) -> None:
         """Make it before the view is sealed, and only if `can_keep`."""
         self.view, self._modules = view, [weakref.ref(module) for module in view.modules]
-        self._values, self._names = _contents(view.modules)
+        self._values, self._names = _contents(view.sources)
 
     def reopened(self, call: Call, targets: list[Target]) -> View | None:
         """The view, if neither the model nor the adapter has any other object in it now."""
         modules = [module for ref in self._modules if (module := ref()) is not None]
         if len(modules) < len(self._modules) or modules[0] is not call.model:
             return None
-        values, names = _contents(modules)
+        values, names = _contents(list(map(_source, modules)))
         if names != self._names or not same(values, self._values):
             return None
         for target in targets:
@@ -76,12 +76,15 @@ def can_keep(view: View) -> bool:
     return is_plain and not view.is_audited and len(view.copies) == len(view.modules)
 
 
-def _contents(modules: list[nn.Module]) -> tuple[list[object], list[str | int]]:
-    """The classes and attributes; then the names, and the children's ids, as those are counted."""
-    states, tables = list(map(vars, modules)), [m._modules for m in modules if m._modules]
-    children = [id(child) for table in tables for child in table.values()]
-    values = chain(map(type, modules), *map(dict.values, states))
-    return list(values), list(chain(*states, *tables, children))
+def _source(module: nn.Module) -> Source:
+    table = module._modules
+    return type(module), vars(module), [*table, *map(id, table.values())] if table else []
+
+
+def _contents(sources: list[Source]) -> tuple[list[object], list[str | int]]:
+    """What must be the very same objects, and what must be equal."""
+    classes, states, children = zip(*sources, strict=True)
+    return list(chain(classes, *map(dict.values, states))), list(chain(*states, *children))
 
 
 @SHARED.register

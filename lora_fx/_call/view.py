@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from .survey import Survey
 
 R = TypeVar("R")
+# A module's class, its attributes, and its children's names and ids: references would be counted.
+Source = tuple[type, dict[str, object], list[str | int]]
 
 # For a wrapper whose state must stay in one place: a module that acts for it, with the result of
 # the given function in place of the module that it wraps.
@@ -49,6 +51,7 @@ class View(Copier):
         self.has_changed = False  # whether the call has stored anything on the copies
         self._mirrors, self._wrapped = Mirrors(), list[Refreshed]()
         self.modules: list[nn.Module] = []  # the originals that have been copied
+        self.sources: list[Source] = []  # each as it was then, whatever other threads did later
         if len(self._targets) < len(targets):
             raise MismatchError("two of the adapter's keys are one shared layer; keep one of them")
         self._steerable = set(map(id, call.steerable()))
@@ -93,15 +96,17 @@ class View(Copier):
             if ADAPTED in vars(module):
                 refuse_second_adapter(target.path)
             # The layer holds an alias, not the module: the survey counts references to modules.
-            self.layers[key] = self._call.layer(target, alias(module, plain_class(module)))
+            cls = type(module) if "parametrizations" in module._modules else plain_class(module)
+            self.layers[key] = self._call.layer(target, alias(module, cls))
         return self.layers[key]
 
     def _copy_module(self, module: nn.Module) -> nn.Module:
         """What `Copier` would do, but every call does it for hundreds of modules."""
-        key, follow, children = id(module), self.follow, module._modules
-        twin = self.copies[key] = shallow(module)
-        state = vars(twin)
+        key, follow, seen = id(module), self.follow, vars(module).copy()
+        twin = self.copies[key] = shallow(module, seen)
+        state, children = vars(twin), seen["_modules"].copy()
         self.modules.append(module)
+        self.sources.append((type(twin), seen, [*children, *map(id, children.values())]))
         for name in self.survey.held[key]:
             if name in state:
                 state[name] = follow(state[name])
@@ -109,7 +114,7 @@ class View(Copier):
             # The slots stay out: an offloading hook would seek them among the base's weights.
             copied = {name: follow(child) for name, child in children.items() if name != SLOTS}
             state["_modules"] = copied
-            self._mirrors.add(children, copied)
+            self._mirrors.add(seen["_modules"], copied)
             if isinstance(twin, nn.TransformerEncoder):  # its fused path looks at layer 0 alone
                 state["use_nested_tensor"] = False
         if hasattr(type(twin), "__del__"):
@@ -151,7 +156,7 @@ class View(Copier):
         for inside in self._wrapped:
             inside.connect(self._mirrors)
         self._originals = {id(original): original for original, _ in self.filled}
-        self._targets, self.filled, self.modules = {}, [], []
+        self._targets, self.filled, self.modules, self.sources = {}, [], [], []
 
     def close(self) -> None:
         """Let go of the call, and so of the model, while the view waits for another."""

@@ -134,9 +134,12 @@ _REBUILDERS: dict[type, Callable[..., object]] = {
 }
 
 
-def shallow(module: nn.Module) -> nn.Module:
-    """A module of the same class that shares everything but its attribute dict and its caches."""
-    cls, state = type(module), vars(module).copy()
+def shallow(module: nn.Module, seen: dict[str, object] | None = None) -> nn.Module:
+    """A module of the same class that shares everything but its attribute dict and its caches.
+
+    `seen` is a copy of that dict which the caller has already taken.
+    """
+    cls, state = type(module), (seen or vars(module)).copy()
     for name in caches_of(cls):
         state.pop(name, None)
     twin = object.__new__(cls)
