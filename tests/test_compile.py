@@ -284,3 +284,17 @@ def test_each_nested_region_runs_its_own_share_of_the_adapter(targets, bind):
 
     with torch.no_grad():
         assert_near(off_on_off(x), (model(x), lx.merge(model, adapter)(x), model(x)))
+
+
+@pytest.mark.parametrize("bind", [False, True])
+def test_blocks_that_are_made_of_torchs_own_classes_share_a_graph(bind):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 12, dropout=0.0, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 3).requires_grad_(False)
+    adapter, x = randomized(lx.init(model)), torch.randn(2, 5, 8)
+    expected, base = dense_model(model, adapter)(x), model(x)
+    lx.compile_blocks(model, backend="aot_eager", fullgraph=True)
+    with max_graphs(2) as graphs:  # the first block's input needs no gradient
+        got = lx.bind(model, adapter)(x) if bind else lx.functional(model)(adapter, x)
+    assert graphs.count == 2
+    assert_near(got, expected)
+    assert_near(model(x), base)

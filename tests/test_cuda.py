@@ -141,7 +141,6 @@ def test_cuda_graphs_see_a_refill(how, graph_calls):
     else:
         lx.compile_blocks(model, fullgraph=True, **CUDA_GRAPHS)
         forward = lx.functional(model, row_axis=0)
-        forward(bank.select([0, 0, 0]), x)  # a first call may be audited, outside the graphs
 
     def step(number):
         bank.set_(1, adapters[number])
@@ -259,8 +258,8 @@ CHOICES = {
     "names": lambda bank, ids: bank.select(["0", None]),
     "rows": lambda bank, ids: bank.select(ids[:, 0]),
     "tokens": lambda bank, ids: bank.select(ids),
-    "mixture": lambda bank, ids: bank.mix(torch.stack([ids, ids.flip(1)], -1), ids.new_ones(2) / 2),
-    "strengths": lambda bank, ids: lx.scale(bank.select(ids), ids / 2),
+    "mixture": lambda bank, ids: bank.mix(two := torch.stack([ids, ids.flip(1)], -1), two / 9 + 1),
+    "strengths": lambda bank, ids: lx.scale(bank.select(ids), (ids + 2) / 2),
 }
 
 

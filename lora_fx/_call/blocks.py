@@ -5,6 +5,8 @@ from torch import nn
 from .._errors import TargetError
 from .._model.targets import Targets, matching
 from .._model.tree import Modules, is_under, walk
+from .._torch.constant import with_own_code
+from .._torch.modules import call_module, compile_in_place
 
 
 def compile_blocks(model: nn.Module, blocks: Targets | None = None, **options: object) -> list[str]:
@@ -30,8 +32,9 @@ def compile_blocks(model: nn.Module, blocks: Targets | None = None, **options: o
     paths = _repeated(modules) if blocks is None else matching(modules, blocks, "blocks")
     if not paths:
         raise TargetError("found no list of repeated blocks: name them, as in blocks=['encoder']")
+    call = with_own_code(call_module, "block")
     for path in paths:
-        modules[path].compile(**options)
+        compile_in_place(modules[path], call, options)
     return paths
 
 

@@ -3,6 +3,10 @@
 The tables `_modules`, `_parameters` and `_buffers` are read directly wherever they are needed.
 """
 
+from collections.abc import Callable, Mapping
+from types import MethodType
+
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as RunningNorm
@@ -25,6 +29,24 @@ STANDARD = frozenset(vars(nn.Module()))
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def call_module(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+    return module._call_impl(*args, **kwargs)
+
+
+def compile_in_place(
+    module: nn.Module, call: Callable[..., object], options: Mapping[str, object]
+) -> None:
+    """`module.compile`, which alone does nothing for a module made of torch's own classes.
+
+    Dynamo starts no graph in their code, so there it starts in `call`, a copy of `call_module`.
+    """
+    if all(type(part).forward.__module__.startswith("torch.nn.") for part in module.modules()):
+        compiler: Callable[..., object] = torch.compile
+        setattr(module, COMPILED_CALL, compiler(MethodType(call, module), **options))
+    else:
+        module.compile(**options)
 
 
 def is_replica(module: nn.Module) -> bool:
