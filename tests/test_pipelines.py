@@ -244,3 +244,12 @@ def test_twenty_adapters_share_one_graph(way):
         for value, image in zip(values, expected, strict=True):
             assert_near(generate(lx.bind(pipe, value), num_inference_steps=1), image)
     assert graphs.count == 1
+
+
+def test_a_textual_inversion_on_the_bound_pipeline_leaves_the_original_alone():
+    pipe = build("sd")
+    words, before = len(pipe.tokenizer), generate(pipe)
+    bound = lx.bind(pipe, trained(pipe))
+    bound.load_textual_inversion({"<new>": torch.randn(12)})
+    assert (len(pipe.tokenizer), len(bound.tokenizer)) == (words, words + 1)
+    assert_near(generate(pipe), before, 0)

@@ -112,8 +112,10 @@ def _rebuilt(
     state.pop("_lora_fx_held", None)
     if held is not None:
         state["_lora_fx_held"] = held
+    # A scheduler keeps the step that a call has reached, and a textual inversion adds tokens.
+    changing = ("scheduler", "tokenizer")[: 1 + hasattr(cls, "load_textual_inversion")]
     for name in pipeline.config:
-        if "scheduler" in name and name in state:  # it keeps the step that a call has reached
+        if name in state and any(word in name for word in changing):
             state[name] = copy.deepcopy(state[name])
     for model in models.values():
         follow_timesteps_of(new, model)
