@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 
@@ -43,6 +44,13 @@ def pytest_terminal_summary(terminalreporter, config):
     if config.option.markexpr == "cuda":
         where = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU, so the CPU"
         terminalreporter.write_line(f"The device for the cuda tests: {where}")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Dynamo and Trainer collect garbage often, and would walk every imported library each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

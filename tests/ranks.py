@@ -12,6 +12,7 @@ from torch import distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 SECONDS = 120
+SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.fsdp", "transformers.modeling_utils"]
 
 
 def _serve(rank, size, folder, pipe):
@@ -35,11 +36,9 @@ class Ranks:
         self.worlds = {}
 
     def _start(self, size):
-        context, folder, members = (
-            multiprocessing.get_context("spawn"),
-            tempfile.TemporaryDirectory(),
-            [],
-        )
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(SLOW_IMPORTS)
+        folder, members = tempfile.TemporaryDirectory(), []
         for rank in range(size):
             ours, theirs = context.Pipe()
             process = context.Process(

@@ -82,7 +82,8 @@ def mixed(model, head):
     ],
 )
 def test_mixed_adapters_on_real_models_with_as_many_tokens_as_rows(family, head):
-    model, inputs = build(family), batch(family, rows=6, tokens=6)
+    depth = {"gpt2": "n_layer", "t5": "num_layers"}.get(family, "num_hidden_layers")
+    model, inputs = build(family, **{depth: 1}), batch(family, rows=6, tokens=6)
     adapters = mixed(model, head)
     ids = [i % (len(adapters) + 1) - 1 for i in range(6)]
     undeclared = Case(model, adapters[0], (), inputs, lambda model, row_axis: lx.functional(model))

@@ -334,7 +334,8 @@ def train(forward, parameters):
 @pytest.mark.parametrize("engine", ["DDP", "FSDP2, bound", "FSDP2, functional"])
 def test_one_rank_trains_as_the_dense_formula_does(engine, mesh, tmp_path):
     model, plain = llama(), llama()
-    (adapter,), (expected,) = adapters_for(model, 1), adapters_for(plain, 1)
+    (adapter,) = adapters_for(model, 1)
+    expected = adapter.clone()
     train(lambda **inputs: dense_model(plain, expected)(**inputs), expected.parameters())
     if engine == "FSDP2, functional":
         trained = lx.distribute(adapter, mesh, shard=True)

@@ -69,6 +69,8 @@ def test_the_readmes_example_runs_from_a_new_environment(tmp_path, how):
     run(*pip, "--python", python, "install", "--no-deps", target, cwd=tmp_path)
 
     example = blocks(ROOT / "README.md", "python")[0]
+    if how == "git":  # the wheel stands for Inductor
+        example = example.replace("fullgraph=True", "fullgraph=True, backend='aot_eager'")
     assert "'testing' extra" in run(python, "-c", example + PROBE, cwd=tmp_path)
     assert "2 layers" in run(environment / "bin" / "lora-fx", "inspect", "my-adapter", cwd=tmp_path)
     assert (site / "lora_fx" / "py.typed").exists()

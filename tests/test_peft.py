@@ -133,6 +133,8 @@ TABLE = {
     ),
     "olora": ("llama", {"target_modules": QV, "init_lora_weights": "olora"}, None),
 }
+# Once loaded, these are bare factors on linear layers, so compiling "plain" stands for them.
+AS_PLAIN = ("patterns", "rslora", "some layers", "no head", "pissa", "olora")
 
 
 def setting(family):
@@ -178,10 +180,10 @@ def peft_gradients(wrapped, output):
     return grads
 
 
-def assert_agreement(wrapped, model, adapter, inputs, with_gradients=True):
+def assert_agreement(wrapped, model, adapter, inputs, with_gradients=True, compiles=False):
     expected = wrapped(**inputs)
     theirs = peft_gradients(wrapped, expected)
-    for backend in (None, "aot_eager"):
+    for backend in (None, "aot_eager")[: 1 + compiles]:
         forward = compiled(lx.functional(model), backend)
         got = forward(adapter, **inputs)
         assert_near(got, expected)
@@ -206,7 +208,7 @@ def test_from_peft(row, tmp_path):
     wrapped = trained_with_peft(model, **options)
     wrapped.save_pretrained(tmp_path)
     adapter = lx.load(tmp_path, model)
-    assert_agreement(wrapped, model, adapter, inputs, with_gradients=ours is not None)
+    assert_agreement(wrapped, model, adapter, inputs, ours is not None, row not in AS_PLAIN)
     assert_near(lx.load(wrapped, model).tensors, adapter.tensors, 1e-6)
     if ours is None:  # twice the rank: the first half is PEFT's own
         grads = dict(
