@@ -41,6 +41,14 @@ def test_every_way_of_naming_targets():
     assert "classifier" not in lx.init(build("bert"))
 
 
+def test_bare_token_ids_go_to_the_input_embedding_and_not_to_its_namesakes():
+    model = build("llama")
+    model.draft = nn.ModuleDict({"model": nn.ModuleDict({"embed_tokens": nn.Embedding(8, 4)})})
+    model.requires_grad_(False)
+    assert set(lx.init(model, None, tokens=[5])) == {"model.embed_tokens", "lm_head"}  # tied
+    assert "draft.model.embed_tokens" in lx.init(model, None, tokens={"embed_tokens": [5]})
+
+
 def test_rank_and_alpha_per_layer():
     adapter = lx.init(chain(3), rank={"0": 4, "*": 9}, alpha={"1": 3, "*": 8}, rslora=True)
     assert [(f.a.shape[0], f.scale.item()) for f in adapter.values()] == [

@@ -266,17 +266,22 @@ def _tokens(
 ) -> dict[str, Entry]:
     if tokens is None:
         return {}
-    by_name = tokens if isinstance(tokens, Mapping) else {_input_embedding(model, modules): tokens}
+    wanted: list[tuple[str, Sequence[int]]]
+    if isinstance(tokens, Mapping):
+        wanted = [
+            (p, ids) for name, ids in tokens.items() for p in matching(modules, name, "tokens")
+        ]
+    else:  # a whole path: as a name, it would also match every path that ends in it
+        wanted = [(_input_embedding(model, modules), tokens)]
     entries: dict[str, Entry] = {}
-    for name, ids in by_name.items():
-        for path in matching(modules, name, "tokens"):
-            module = modules[path]
-            if path in taken or join(path, "weight") in taken:
-                raise TargetError(f"{path!r} cannot have both token rows and factors or full=")
-            if problem := token_problem(module, ids):
-                raise OptionError(f"{path!r}: {problem}")
-            rows = _values(path, module, "weight")[list(ids)].to(*placement(module))
-            entries[path] = Tokens(torch.tensor(ids, device=rows.device), rows.requires_grad_())
+    for path, ids in wanted:
+        module = modules[path]
+        if path in taken or join(path, "weight") in taken:
+            raise TargetError(f"{path!r} cannot have both token rows and factors or full=")
+        if problem := token_problem(module, ids):
+            raise OptionError(f"{path!r}: {problem}")
+        rows = _values(path, module, "weight")[list(ids)].to(*placement(module))
+        entries[path] = Tokens(torch.tensor(ids, device=rows.device), rows.requires_grad_())
     return entries
 
 
