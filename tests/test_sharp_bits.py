@@ -57,6 +57,13 @@ def test_outside_a_forward_a_bound_weight_is_the_bases():
     )
 
 
+def test_a_tag_on_a_module_is_carried_over_and_one_on_a_parameter_is_not():
+    model = chain()
+    model[0].tag = model[0].weight.tag = "kept"
+    for copied in (lx.bind(model, P()), lx.merge(model, P())):
+        assert (copied[0].tag, hasattr(copied[0].weight, "tag")) == ("kept", False)
+
+
 def test_a_cached_activation_is_the_models_own_state():
     def run(m, x):
         m.cached = m.fc(x) if m.cached is None else m.cached
