@@ -178,3 +178,26 @@ def test_no_form_reads_ids_on_an_accelerator(spans, slots):
         f, x = bank(slots, device="cuda"), torch.randn(spans, 12, device="cuda")
         ids = torch.randint(slots, (spans,), device="cuda")
         assert product(x, f, choice_of(ids)).shape == (spans, 20)
+
+
+@pytest.mark.parametrize("members", [(), (2,)])
+@pytest.mark.parametrize(("slots", "crowd"), [(4, 0), (9, 0), (4, 27), (6, 27)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_small_groups_share_one_product_and_keep_a_nan_to_its_slot(
+    slots, crowd, members, dtype, monkeypatch
+):
+    monkeypatch.delattr(torch.nn.functional, "grouped_mm")  # which makes one for each slot
+    f, x = bank(slots, rank=8, width=16, out=24, dtype=dtype), torch.randn(45, 16)
+    ids = torch.randint(-1, 4, (45, *members), generator=torch.Generator().manual_seed(0))
+    ids[9 : 9 + crowd] = 2  # too many for one block
+    weights, own = torch.randn(ids.shape), (ids == 0).view(45, -1).any(1)
+    wide = Factors(f.a.float(), f.b.float(), f.scale.float())
+    with torch.no_grad():
+        expected = formula(x, wide, ids, weights)
+        f = f._replace(scale=wide.scale)
+        assert_near(product(x, f, choice_of(ids, weights)), expected)
+        f.a[0, 0, 0] = torch.nan
+        got = product(x, f, choice_of(ids, weights))
+    assert_near(got[~own], expected[~own])
+    assert own.any()
+    assert got[own].isnan().all()

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from .._torch.tensors import in_function_transform, is_transformed
 from .choice import Choice
 from .matmul import Context, apply, cast, is_one_token, per_span, project, select, take
-from .sorting import into_blocks
+from .sorting import Blocks, into_blocks
 
 # "lookup" copies each span's matrices, and goes on as if for one adapter. The others are below.
 Form = Literal["lookup", "grouped", "blocks", "mask"]
@@ -121,6 +121,9 @@ def _grouped(
     """Sort the tokens by slot, and multiply each slot's by its matrices where they lie."""
     slots, tokens = stacks[0].shape[0], x.shape[1]
     groups = choice.groups(slots)
+    if groups.even is not None and tokens == 1 and len(stacks) == 2 and not _trains(x, stacks):
+        y = _evenly(x, stacks, scale, choice, groups.even)
+        return y.index_fill_(0, groups.off, 0) if groups.off.numel() else y
     in_order, used = groups.in_order and not choice.mixed, groups.used.numel()
     h = x.contiguous() if in_order else x.index_select(0, _spans_of(groups.members, choice))
     h, scale = h.flatten(0, 1), scale.index_select(0, groups.members)
@@ -137,6 +140,18 @@ def _grouped(
         return y
     y = y.index_select(0, groups.seats)
     return y.index_fill_(0, groups.off, 0) if groups.off.numel() else y
+
+
+def _evenly(
+    x: Tensor, stacks: Sequence[Tensor], scale: Tensor, choice: Choice, blocks: Blocks
+) -> Tensor:
+    """All groups in one `bmm`, where `grouped_mm` would wake the CPU's threads once for each."""
+    members, slots = blocks.members.flatten(), len(stacks[0])
+    whole = len(blocks.slots) == len(choice.groups(slots).used) == slots
+    a, b = (cast(stack if whole else take(stack, blocks.slots), x.dtype) for stack in stacks)
+    h = x.index_select(0, _spans_of(members, choice)).view(*blocks.members.shape, -1)
+    h = cast(torch.bmm(h, a.mT) * scale[blocks.members].unsqueeze(-1), x.dtype)
+    return torch.bmm(h, b.mT).flatten(0, 1).index_select(0, blocks.seats).unsqueeze(1)
 
 
 def _in_blocks(

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+_SMALL_GROUP = 24  # groups of a larger mean size are worth a product each
+
 
 class Blocks(NamedTuple):
-    """Blocks of one size, each with one slot. Their shape does not depend on the ids' values."""
+    """Blocks of one size, each with one slot."""
 
     slots: Tensor  # (blocks,)
     members: Tensor  # (blocks, size): the id in each seat, or -1 if it is empty or off
@@ -16,7 +18,10 @@ class Blocks(NamedTuple):
 
 
 def into_blocks(ids: Tensor, on: Tensor | None, slots: int, few_copies: bool = False) -> Blocks:
-    """Larger blocks leave more seats empty, but make fewer copies of the slots' matrices."""
+    """Blocks whose shape does not depend on the ids' values.
+
+    Larger blocks leave more seats empty, but make fewer copies of the slots' matrices.
+    """
     keys, order = (ids if on is None else torch.where(on, ids, -1)).flatten().sort(stable=True)
     count = keys.shape[0]
     if few_copies:
@@ -47,6 +52,7 @@ class Groups(NamedTuple):
     used: Tensor  # the slots that have members
     ends: Tensor  # (slots,): where each slot's members end
     in_order: bool  # whether all are on and were sorted already, as in many a packed batch
+    even: Blocks | None  # the same in blocks of one size, if the groups are small
 
 
 def into_groups(ids: Tensor, on: Tensor | None, slots: int) -> Groups:
@@ -56,4 +62,22 @@ def into_groups(ids: Tensor, on: Tensor | None, slots: int) -> Groups:
     seats = (order.argsort() - off).clamp(min=0)
     in_order = not off and torch.equal(keys[order], keys)
     used, ends = counts.nonzero().squeeze(1), counts.cumsum(0).int()
-    return Groups(order[off:], seats, order[:off], used, ends, in_order)
+    # A group of one is a product with a vector, which is cheap as it is.
+    is_small = 1 < len(used) < 2 * int((counts > 1).sum())
+    is_small = is_small and len(keys) - off <= _SMALL_GROUP * len(used)
+    even = _evened(order[off:], seats, used, counts[used]) if is_small else None
+    return Groups(order[off:], seats, order[:off], used, ends, in_order, even)
+
+
+def _evened(members: Tensor, seats: Tensor, used: Tensor, counts: Tensor) -> Blocks:
+    """Blocks that about double the seats at most. A group's last member fills its spare seats."""
+    size = int(counts.max())
+    if size * len(used) > 2 * len(members):
+        size = -(-len(members) // len(used))
+    shares, ends = (counts + size - 1) // size, counts.cumsum(0)
+    group = torch.repeat_interleave(shares)  # of each block
+    turns = torch.arange(len(group) * size, device=used.device).view(-1, size)
+    turns = turns + (ends - counts - (shares.cumsum(0) - shares) * size)[group, None]
+    last = ends[group, None] - 1
+    real = (turns <= last).flatten().nonzero().squeeze(1)
+    return Blocks(used[group], members[turns.minimum(last)], real[seats])
