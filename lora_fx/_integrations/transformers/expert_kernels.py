@@ -5,6 +5,7 @@ token. It does so with the kernels and in the order of the implementation that i
 token whose adapter is off keeps the base's output.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Protocol, cast
 
@@ -16,6 +17,8 @@ from ..._layers.matmul import Context
 from ..._torch.tensors import in_function_transform
 
 GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
+# `pairs_for` has loaded it. torch 2.11 cannot trace an import from its lazy parent package.
+_MOE = "transformers.integrations.moe"
 
 
 class Pairs(Protocol):
@@ -52,11 +55,9 @@ def _looped_mm(x: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
 
 
 def _sum_by_token(y: Tensor, weights: Tensor, like: Tensor) -> Tensor:
-    from transformers.integrations import moe
-
-    y = y.reshape(*weights.shape, -1)
+    y, moe = y.reshape(*weights.shape, -1), sys.modules[_MOE]
     if hasattr(moe, "_weighted_sum"):  # the same sum with less memory, which 5.17 lacks
-        return moe._weighted_sum(y, weights).to(like.dtype)
+        return cast(Tensor, moe._weighted_sum(y, weights)).to(like.dtype)
     return (y * weights.unsqueeze(-1)).sum(1).to(like.dtype)
 
 
@@ -94,8 +95,7 @@ class Grouped:
         return y if bias is None else (y + bias).to(y.dtype)
 
     def summed(self, y: Tensor, weights: Tensor, like: Tensor) -> Tensor:
-        from transformers.integrations import moe
-
+        moe = sys.modules[_MOE]
         if hasattr(moe, "_unsort"):  # 5.17 lacks it
             return _sum_by_token(moe._unsort(y, self._order), weights, like)
         return _sum_by_token(torch.empty_like(y).index_copy(0, self._order, y), weights, like)
