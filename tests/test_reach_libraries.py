@@ -7,7 +7,6 @@ import diffusers
 import pytest
 import torch
 import transformers
-from scalars import compiled
 from zoo import DECODER, STACK, batch, build
 
 import lora_fx as lx
@@ -155,4 +154,6 @@ def test_llava_with_and_without_an_image(bind):
     run, lead = (lx.bind(model, adapter), ()) if bind else (lx.functional(model), (adapter,))
     assert_near(run(*lead, **text).logits, dense(**text).logits)  # the tower is idle
     run(*lead, **inputs)  # the plain model too has to install its hooks before it compiles
-    assert_near(compiled(run, "eager")(*lead, **inputs).logits, dense(**inputs).logits)
+    whole = torch.__version__ >= "2.12"  # torch 2.11 cannot make one graph of the plain model
+    run = torch.compile(run, backend="eager", fullgraph=whole)
+    assert_near(run(*lead, **inputs).logits, dense(**inputs).logits)
