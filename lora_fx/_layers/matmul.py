@@ -23,7 +23,7 @@ class Context(Protocol):
     def save_for_forward(self, *tensors: Tensor) -> None: ...
 
 
-def apply(function: type[torch.autograd.Function], *inputs: Tensor | None) -> Tensor:
+def apply(function: type[torch.autograd.Function], *inputs: object) -> Tensor:
     """`function.apply`, to which only some releases of torch give a type."""
     call: Callable[..., Tensor] = function.apply
     return call(*inputs)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..._layers.matmul import Context
+from ..._layers.matmul import Context, apply
 from ..._torch.tensors import in_function_transform
 
 GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -89,7 +89,7 @@ class Grouped:
     def linear(self, x: Tensor, stack: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         stack = stack if transposed else stack.mT
         if torch.compiler.is_compiling() and not (stack.requires_grad or in_function_transform()):
-            y: Tensor = _Frozen.apply(x, stack, self._ends, self._multiply)  # type: ignore[no-untyped-call]
+            y = apply(_Frozen, x, stack, self._ends, self._multiply)
         else:
             y = self._multiply(x, stack, self._ends)
         return y if bias is None else (y + bias).to(y.dtype)
