@@ -11,7 +11,7 @@ import transformers as T
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from scalars import compiled
 from torch import nn
-from torchao.quantization import Int8WeightOnlyConfig
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers.integrations import bitnet
 from zoo import batch, build
 
@@ -121,6 +121,72 @@ def test_a_weight_that_was_repacked_for_the_cpu(nested):
     for _ in range(2):
         assert_near(lx.merge(bound, dequantize=True)[0].weight, expected, 1e-2)
     assert_near(lx.merge(model, adapter, dequantize=True)[0].weight, expected, 0)
+
+
+def repack(model):
+    """Do on any processor what a call in eval mode does on one with AVX512-BF16."""
+    for layer in model.modules():
+        if isinstance(layer, bnb.nn.Linear4bit):
+            weight, convert = layer.weight, bnb.functional._convert_weight_packed_for_cpu
+            weight.data, _ = convert(weight.data, weight.quant_state)
+
+
+def repacking(cls=bnb.nn.Linear4bit):
+    """Each 4-bit layer has a gradient to pass back, and scales that repacking does not round."""
+    layers = [cls(128, 128, quant_type="nf4", compress_statistics=False) for _ in range(2)]
+    for layer in layers:
+        state = layer.to("cpu").weight.quant_state
+        state.absmax, layer.support_avx512bf16_for_cpu = state.absmax.bfloat16().float(), True
+    return nn.Sequential(nn.Sequential(nn.Linear(128, 128), *layers)).requires_grad_(False)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("how", ["functional", "bound", "submodule"])
+def test_gradients_pass_through_repacked_layers_adapted_or_not(how, backend):
+    model, x = repacking(), torch.randn(3, 128)
+    adapter = randomized(lx.init(model, targets=["0.0", "0.2"]), size=0.05)
+    bound, forward = lx.bind(model, adapter.clone()), lx.functional(model)
+    y = forward(adapter, x)
+    expected = y, torch.autograd.grad(y.square().sum(), list(adapter.parameters()))
+
+    repack(model if how == "functional" else bound)
+    if how == "functional":
+        y, trained = compiled(forward, backend)(adapter, x), list(adapter.parameters())
+    else:
+        y = compiled(bound if how == "bound" else bound[0], backend)(x)
+        trained = [p for p in bound.parameters() if p.requires_grad]
+    assert_near((y, torch.autograd.grad(y.square().sum(), trained)), expected)
+
+
+def test_a_repacked_layer_with_its_own_forward_refuses_to_train():
+    class Doubled(bnb.nn.Linear4bit):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = repacking(Doubled)
+    adapter, forward = lx.init(model, targets=["0.0"]), lx.functional(model)
+    repack(model)
+    with pytest.raises(lx.UnsupportedError, match="no backward"):
+        forward(adapter, torch.randn(3, 128))
+
+
+def test_a_reference_does_not_repack():
+    model, x = repacking(), torch.randn(3, 128)
+    bound = lx.bind(model, randomized(lx.init(model), size=0.05))
+    frozen = lx.reference(bound)
+    assert_near(frozen(x), bound(x))
+    assert frozen[0][1].weight.data_ptr() == model[0][1].weight.data_ptr()
+
+
+@pytest.mark.parametrize("targets", [["0", "1"], ["0"]])
+def test_a_torchao_layer_trains_through_its_own_forward(targets):
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model, x = nn.Sequential(nn.Linear(32, 32), Doubled(32, 32)), torch.randn(3, 32)
+    quantize_(model.requires_grad_(False), Int8WeightOnlyConfig())
+    assert_near(lx.functional(model)(lx.init(model, targets=targets), x), model(x))
 
 
 def test_a_dequantized_layer_keeps_its_hooks():

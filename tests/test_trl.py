@@ -199,6 +199,18 @@ def test_dpo_after_sft_starts_at_ln_2_on_the_same_base(load, bf16):
         assert frozen.get_parameter(name).data_ptr() == parameter.data_ptr()
 
 
+def test_a_4_bit_base_trains_the_same_after_an_evaluation():
+    """With AVX512-BF16, the evaluation repacks the layers and rounds their scales to bf16."""
+    model = nf4()
+    start, norms = tuned(model, targets=["q_proj"]).adapter, []
+    for evaluates in (False, True):
+        run = trainer("SFT", lx.bind(model, start.clone()), max_steps=1)
+        if evaluates:
+            run.evaluate(run.train_dataset)
+        norms += curve(run, "grad_norm")
+    assert norms[1] == pytest.approx(norms[0], rel=1e-2)
+
+
 @pytest.mark.parametrize("disable", [True, False])
 def test_disable_dropout_reaches_the_adapters_dropout(disable):
     run = trainer("DPO", tuned(base(), dropout=0.5), disable_dropout=disable, max_steps=1)

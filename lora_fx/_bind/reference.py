@@ -7,6 +7,7 @@ from torch import nn
 
 from .._call.functional import Value
 from .._errors import OptionError, UnsupportedError
+from .._hooks import Hook
 from .._model.merge import UNBIND
 from .._model.tree import is_spread, unwrap, walk
 from .._value.adapter import Adapter
@@ -16,6 +17,9 @@ from .bound import Bound
 from .samples import parameters_of
 
 M = TypeVar("M", bound=nn.Module)
+
+# Told of a new reference, to stop whatever its library would do to it for being in eval mode.
+MADE_REFERENCE: Hook[[nn.Module], None] = Hook()
 
 
 @torch.no_grad()
@@ -53,7 +57,9 @@ def reference(bound: M) -> M:
         if parameter.requires_grad:
             own[key].data = parameter.data.clone()
     frozen = adapter.clone().detach() if isinstance(adapter, Adapter) else None
-    return cast(M, bind_like(root, plain, frozen).eval())
+    new = bind_like(root, plain, frozen).eval()
+    MADE_REFERENCE.each(new)
+    return cast(M, new)
 
 
 def bind_like(bound: Bound, plain: nn.Module, adapter: Value) -> Bound:

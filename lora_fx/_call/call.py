@@ -129,6 +129,11 @@ class Call:
                 found.append(locate(self.model, own))
         return [module for module in found if module is not None]
 
+    def packed(self) -> tuple[str, ...]:
+        """The plan's packed layers below the call's own module, by their paths from there."""
+        start = f"{self.path}." if self.path else ""
+        return tuple([path[len(start) :] for path in self.plan.packed if path.startswith(start)])
+
     def facts(self, target: Target) -> LayerFacts:
         path = f"{self.path}.{target.path}".strip(".") if self.path else target.path
         if self.route is None or self.route.extent is None:

@@ -14,7 +14,13 @@ from .._layers.attention import attend
 from .._layers.lowrank import Base
 from .._layers.matmul import per_span, select
 from .._layers.products import Linear, product
-from .._layers.quantized import is_quantized, lean_linear, saves_unpacked_weight
+from .._layers.quantized import (
+    is_quantized,
+    lacks_backward,
+    lean_linear,
+    saves_unpacked_weight,
+    unpacked_linear,
+)
 from .._layers.replaced import with_tokens, with_weight
 from .._layers.rules import Rule
 from .._layers.spans import FIRST, FIRST_OR_POSITIONS, refuse_tokens
@@ -196,8 +202,18 @@ class Layer(Tensors):
 
     def _frozen(self, args: Inputs, kwargs: dict[str, object]) -> Tensor:
         """The output of the layer as it is without the adapter."""
-        if self.route.wants_gradients and saves_unpacked_weight(self.base):
-            return lean_linear(cast(nn.Linear, self.base), args[0])
+        base, is_stock = cast(nn.Linear, self.base), self.kind.is_stock and self.foreign is None
+        if self.route.wants_gradients and is_stock and saves_unpacked_weight(base):
+            return lean_linear(base, args[0])
+        if torch.is_grad_enabled() and lacks_backward(base) and args[0].requires_grad:
+            if not is_stock:
+                raise UnsupportedError(
+                    f"{self.facts.path!r} repacked its weight for inference in eval mode, and its "
+                    "forward now has no backward: load the model again, and keep it in train mode"
+                )
+            return unpacked_linear(
+                base, cast(Tensor, self.own("weight")), self.own("bias"), args[0]
+            )
         return cast(Tensor, self.run_forward({}, args, kwargs))
 
     def _own_forward(

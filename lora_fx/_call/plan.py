@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from .._layers.quantized import saves_unpacked_weight
+from .._layers.quantized import may_need_our_backward
 from .._model.row_axes import RowAxis, row_arrangements, table_lengths, token_sources
 from .._model.tree import walk
 from .._torch.modules import BatchNorm
@@ -35,8 +35,8 @@ class Plan:
         self.batch_norms = tuple(p for p, m in modules.items() if isinstance(m, BatchNorm))
         self.steerable = tuple(p for p, m in modules.items() if p and TAKES_REQUESTS.first(type(m)))
         self.tables = table_lengths(modules)
-        # The layers that would keep an unpacked copy of a quantized weight for backward.
-        self.packed = tuple(p for p, m in modules.items() if saves_unpacked_weight(m))
+        # The quantized layers whose own backward keeps an unpacked weight, or may be lost.
+        self.packed = tuple(p for p, m in modules.items() if may_need_our_backward(m))
         # The paths of each module that has several.
         self.shared = tuple(tuple(names) for names in paths.values() if len(names) > 1)
         # By the path at which a call enters, whether it is off, and the paths that it adapts.

@@ -80,8 +80,8 @@ class Survey:
 @never_a_graph(callees=True)
 def surveyed_view(call: Call, is_compiled: bool) -> tuple[View, Kept | None, Audit | None]:
     """The call's view, from a survey that is true of the model as it is now. Hold `COUNTING`."""
-    plan, lean = call.plan, call.route is not None and call.route.wants_gradients and not call.path
-    targets = call.targets(plan.packed if lean else ())
+    plan, lean = call.plan, call.route is not None and call.route.wants_gradients
+    targets = call.targets(call.packed() if lean else ())
     key = call.path, call.route is None, tuple([target.path for target in targets])
     survey, may_share = plan.surveys.get(key), may_share_view(call) and not is_compiled
     kept, plan.kept = plan.kept, None

@@ -11,9 +11,10 @@ from torch import nn
 
 from .._errors import UnsupportedError
 from .._hooks import Hook
+from .._layers.quantized import lacks_backward
 from .._model.exposure import Exposure, weight_holders
 from .._model.references import References, leads_to
-from .._model.tree import plain_class, walk
+from .._model.tree import locate, plain_class, walk
 from .._torch.dynamo import Trace, ask_while_tracing, forget_new_tensors, overlay
 from .call import ADAPTED, Call, refuse_bypass, refuse_second_adapter, warn_unreached
 from .lazy import Adapted, LazyTensor, traced_lazy
@@ -29,7 +30,7 @@ def overlay_layers(call: Call) -> list[Adapted]:
     layers, empty = [], None
     wants_gradients = call.route is not None and torch.is_grad_enabled()
     handed_on = (wants_gradients and ask_while_tracing(_handed_on, call.model)) or ""
-    for target in call.targets():
+    for target in call.targets(_lacking_backward(call) if wants_gradients else ()):
         module, attributes = target.module, call.attributes(target)
         layer = call.layer(target, module)
         computed = []
@@ -50,6 +51,11 @@ def overlay_layers(call: Call) -> list[Adapted]:
         refuse_second_adapter("a layer of this model")
     call.check_originals(before=True)
     return layers
+
+
+def _lacking_backward(call: Call) -> tuple[str, ...]:
+    found = [(path, locate(call.model, path)) for path in call.packed()]
+    return tuple([path for path, layer in found if layer is not None and lacks_backward(layer)])
 
 
 def _after_hooks(layer: Adapted, /, *args: object, **kwargs: object) -> object:

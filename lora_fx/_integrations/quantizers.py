@@ -1,11 +1,19 @@
 """Weights packed by bitsandbytes or torchao. Neither package is imported unless it is in use."""
 
 import copy
+import sys
 
 from torch import Tensor, nn
 
-from .._errors import require
-from .._layers.quantized import IS_PACKED, IS_QUANTIZED_CLASS, SAVES_UNPACKED, UNPACKED
+from .._bind.reference import MADE_REFERENCE
+from .._layers.quantized import (
+    IS_PACKED,
+    IS_QUANTIZED_CLASS,
+    LACKS_BACKWARD,
+    MAY_DROP_BACKWARD,
+    SAVES_UNPACKED,
+    UNPACKED,
+)
 from .._layers.rules import LIBRARY_RULE, OPAQUE, Rule
 from .._model.owned import IS_PARAMETER_STATE
 from .._model.plain import FORGET_QUANTIZATION, PLAIN_CLASS
@@ -13,6 +21,7 @@ from .._model.tree import is_a
 from .._torch.tensors import is_torchao
 
 _LINEAR = Rule()
+_REPACKS = "support_avx512bf16_for_cpu"  # an attribute of a 4-bit layer
 _BITSANDBYTES: dict[str, type[nn.Module]] = {
     "Linear4bit": nn.Linear,
     "Linear8bitLt": nn.Linear,
@@ -57,6 +66,25 @@ def _saves_unpacked(weight: Tensor) -> bool | None:
     return True if is_torchao(weight) else None
 
 
+@MAY_DROP_BACKWARD.register
+def _may_repack(layer: nn.Module) -> bool | None:
+    """A 4-bit layer in eval mode, on a CPU with AVX512-BF16, reorders its weight for good."""
+    return True if vars(layer).get(_REPACKS) and not layer.weight.is_cuda else None
+
+
+@LACKS_BACKWARD.register
+def _is_repacked(weight: Tensor) -> bool | None:
+    return getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False) or None
+
+
+@MADE_REFERENCE.register
+def _never_repack(reference: nn.Module) -> None:
+    """Repacking would take a second copy of the base, and round it unlike the trained model's."""
+    for layer in reference.modules():
+        if _REPACKS in vars(layer):
+            vars(layer)[_REPACKS] = False
+
+
 @UNPACKED.register
 def _unpacked_torchao(_: nn.Module, weight: Tensor) -> Tensor | None:
     return weight.dequantize() if is_torchao(weight) else None
@@ -67,10 +95,10 @@ def _unpacked_4_bits(_: nn.Module, weight: Tensor) -> Tensor | None:
     state, data = getattr(weight, "quant_state", None), weight.data
     if state is None:
         return None
-    bitsandbytes = require("bitsandbytes.functional", "quantized", "reading a 4-bit weight")
-    if getattr(state, "packing_format_for_cpu", False):
-        # A layer in eval mode on a CPU with AVX512-BF16 has reordered its bytes and its scales, and
-        # `dequantize_4bit` does not look. The inverse restores the scales only by rounding them.
+    bitsandbytes = sys.modules["bitsandbytes.functional"]  # which defines the state's class
+    if _is_repacked(weight):
+        # Its bytes and its scales are in another order, and `dequantize_4bit` does not look. The
+        # inverse restores the scales only by rounding them.
         state = copy.copy(state)
         state.absmax, state.original_nested = state.absmax.T.flatten().float(), False
         data, state = bitsandbytes._convert_weight_packed_for_cpu_inverse(data, state)

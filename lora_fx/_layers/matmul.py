@@ -16,7 +16,7 @@ class Context(Protocol):
 
     saved_tensors: tuple[Tensor, ...]
     needs_input_grad: tuple[bool, ...]
-    weight: Tensor  # ours: a packed weight that backward reads again
+    unpack: Callable[[], Tensor]  # ours: gives backward the values of a packed weight
 
     def save_for_backward(self, *tensors: Tensor) -> None: ...
 
