@@ -153,11 +153,14 @@ class Config:
         """PEFT before 0.22 applied the update of `out_proj` twice."""
         return self.version < ((0, 21, 1) if "dev" in self.peft_version else (0, 22))
 
+    def scale(self, alpha: float, rank: float) -> float:
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
     def ranks_and_scales(self, names: Sequence[str]) -> dict[str, tuple[int, float]]:
         ranks = _by_pattern(names, "rank_pattern", self.rank_pattern, self.r)
         alphas = _by_pattern(names, "alpha_pattern", self.alpha_pattern, self.lora_alpha)
         return {
-            name: (int(rank), alpha / (math.sqrt(rank) if self.use_rslora else rank))
+            name: (int(rank), self.scale(alpha, rank))
             for name, rank, alpha in zip(names, ranks, alphas, strict=True)
         }
 

@@ -95,7 +95,8 @@ class FactorReader:
         parameter = getattr(self.modules.get(path), name, None) if name else None
         count = parameter.shape[0] if isinstance(parameter, Tensor) and parameter.ndim == 3 else 1
         if "r" not in self.config.raw and not self.config.raw.get("peft_type"):
-            rank, scale = a.shape[0] // count, self.config.lora_alpha * count / a.shape[0]
+            rank = a.shape[0] // count
+            scale = self.config.scale(self.config.lora_alpha, a.shape[0] / count)
         if (
             a.shape[0] != rank * count
             or a.shape[0] % b.shape[1]

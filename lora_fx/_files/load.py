@@ -41,6 +41,8 @@ def load(
     rename: Rename = None,
     component: str | None = None,
     alpha: float | None = None,
+    rslora: bool = False,
+    compute_dtype: torch.dtype | None = None,
     ignore: Collection[str] = (),
 ) -> Adapter:
     """Load an adapter for `model` exactly, or raise a `FileError` that lists the causes.
@@ -54,7 +56,9 @@ def load(
         token: The hub's access token. By default, the one that you have logged in with.
         rename: Maps runs of whole path segments to new ones ("" adds a prefix), or is a function.
         component: Which model to take from a file that adapts several, such as "unet".
-        alpha: For a source that does not record it.
+        alpha: For a source that does not record it. It replaces a recorded `lora_alpha`.
+        rslora: With `alpha`, make the scale alpha / sqrt(rank), as PEFT's `use_rslora` does.
+        compute_dtype: The dtype of both products, as in `lx.init`. It replaces a recorded one.
         ignore: Config fields to pass over.
 
     Returns:
@@ -66,8 +70,8 @@ def load(
         >>> lx.load("my-adapter", model)
         Adapter(1 entries, rank 2, 14 parameters)
     """
-    if alpha is not None and not is_number(alpha):
-        raise OptionError(f"alpha must be None or a finite number, got {alpha!r}")
+    scaling = given_scaling(alpha, rslora)
+    float_dtype("compute_dtype", compute_dtype)
     for name, text in (("filename", filename), ("subfolder", subfolder), ("revision", revision)):
         if not isinstance(text, str | os.PathLike | None):
             raise OptionError(f"{name} must be a string, got {type(text).__name__}")
@@ -92,15 +96,28 @@ def load(
     sources = PARTS.first(stored, model, component)
     if sources is None:
         stored = in_peft_spelling(stored, dict(walk(model)), component)
-        return fitted(stored, model, rename, alpha, ignore)
+        return fitted(stored, model, rename, scaling, ignore, compute_dtype)
     stored.tensors = {}
     parts = {
-        name: fitted(own, model.get_submodule(name), rename, alpha, ignore)
+        name: fitted(own, model.get_submodule(name), rename, scaling, ignore, compute_dtype)
         for name, own in sources.items()
     }
     entries = entries_of_whole(parts)
     full = [join(name, path) for name, part in parts.items() for path in part.origin.full]
     return Adapter(entries, origin=describe(model, entries, full))
+
+
+def given_scaling(alpha: float | None, rslora: bool) -> dict[str, float]:
+    """The config's fields that the caller gives in place of the source's."""
+    if alpha is not None and not is_number(alpha):
+        raise OptionError(f"alpha must be None or a finite number, got {alpha!r}")
+    if not isinstance(rslora, bool):
+        raise OptionError(f"rslora must be True or False, got {rslora!r}")
+    if alpha is None:
+        if rslora:
+            raise OptionError("rslora says how to read a given alpha, so give alpha too")
+        return {}
+    return {"lora_alpha": alpha, **({"use_rslora": True} if rslora else {})}
 
 
 def _refuse_for(what: str, **options: object) -> None:
@@ -109,11 +126,16 @@ def _refuse_for(what: str, **options: object) -> None:
 
 
 def fitted(
-    stored: Source, model: nn.Module, rename: Rename, alpha: float | None, ignore: Collection[str]
+    stored: Source,
+    model: nn.Module,
+    rename: Rename,
+    scaling: Mapping[str, float],
+    ignore: Collection[str],
+    compute_dtype: torch.dtype | None = None,
 ) -> Adapter:
     """The adapter that a source in PEFT's spelling holds for `model`. The source is used up."""
     own = own_entries(stored)
-    config, contents = read_contents(stored, own, alpha, ignore)
+    config, contents = read_contents(stored, own, scaling, ignore)
     stored.tensors.clear()
     modules = dict(walk(model))
     paths = [*map(contents.path, contents.layers), *contents.plain, *contents.tokens]
@@ -141,6 +163,8 @@ def fitted(
     origin = describe(model, entries, replaced.full)
     origin = replace(origin, base=origin.base or config.base_model_name_or_path)
     for key, entry in entries.items():
+        if compute_dtype is not None and isinstance(entry, Factors):
+            entry = entry._replace(compute_dtype=compute_dtype)
         entries[key] = map_tensors(_as_made, entry)
     return Adapter(entries, origin=origin).requires_grad_()
 
@@ -151,16 +175,21 @@ def _as_made(tensor: Tensor) -> Tensor:
 
 
 def read_contents(
-    stored: Source, own: Collection[str] | None, alpha: float | None, ignore: Collection[str]
+    stored: Source,
+    own: Collection[str] | None,
+    scaling: Mapping[str, float],
+    ignore: Collection[str],
 ) -> tuple[Config, Contents]:
     """All that can be read with no model. `own` has the keys that `lx.save` recorded."""
-    raw = dict(stored.config or {})
-    if alpha is not None:
-        raw["lora_alpha"], stored.scales = alpha, {}
-    config = Config(raw, ignore)
+    if scaling:
+        stored.scales = {}
+    config = Config({**(stored.config or {}), **scaling}, ignore)
     contents = sort_keys(stored.tensors, config, own or ())
-    if contents.layers and stored.config is None and alpha is None and not stored.scales:
-        config.problems.append(f"{stored.why_no_config}, so alpha is unknown: pass alpha=")
+    if contents.layers and stored.config is None and not scaling and not stored.scales:
+        config.problems.append(
+            f"{stored.why_no_config}, so alpha is unknown: pass alpha=, "
+            "and rslora=True if it was trained with use_rslora"
+        )
     return config, contents
 
 

@@ -12,6 +12,7 @@ from .._files.save import READER_PROBLEMS
 from .._files.source import LIVE_ADAPTER, Source
 from .._model.describe import suffixes
 from .._model.owned import owned_copy
+from .._model.targets import FOREIGN_WRAPPER
 from .._model.tree import is_a, walk
 from .._value.entries import Tokens
 
@@ -59,6 +60,13 @@ def _transposed(encoded: Encoded) -> list[str]:
         for key, site in encoded.sites.items()
         if site.kind == "attention_out" and encoded.config["fan_in_fan_out"]
     ]
+
+
+@FOREIGN_WRAPPER.register
+def _wrapped(module: nn.Module) -> str | None:
+    if not any(is_a(module, "peft", cls) for cls in _WRAPPERS):
+        return None
+    return "PEFT has wrapped this layer; use the PeftModel's unload(), or load the base model anew"
 
 
 @LIVE_ADAPTER.register

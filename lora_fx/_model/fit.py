@@ -9,6 +9,7 @@ from .._errors import MismatchError, listing, suggest
 from .._layers.lowrank import stored_transposed
 from .._layers.rules import Rule, rule_of
 from .._value.entries import Entry, Factors, Replacement, Tokens, untied
+from .targets import FOREIGN_WRAPPER
 from .tree import Modules, owner, walk
 
 TITLE = "the adapter does not fit this model"
@@ -47,6 +48,8 @@ def misfit(
     """Why `entry` cannot go on a module, or on its tensor `name`. `slots` counts a bank's axis."""
     if name:
         return _tensor_misfit(module, name, entry, slots)
+    if rule is None and (wrapped := FOREIGN_WRAPPER.first(module)):
+        return wrapped
     if rule is None or isinstance(entry, Replacement):
         return f"{type(entry).__name__} cannot go on a {type(module).__name__}"
     out, width = rule.shape(module)

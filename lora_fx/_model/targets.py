@@ -17,6 +17,8 @@ ALL_LINEAR = "all-linear"
 
 # The output heads of a module that is one of a library's models. "all-linear" leaves them out.
 HEADS: Hook[[nn.Module], Sequence[nn.Module | None]] = Hook()
+# If another adapter library has put this module in place of a layer: a sentence on how to undo it.
+FOREIGN_WRAPPER: Hook[[nn.Module], str] = Hook()
 
 
 def matching(candidates: Mapping[str, object], targets: Targets | None, what: str) -> list[str]:
@@ -65,6 +67,7 @@ def layer_targets(
     passed_over: list[str] = []
     if isinstance(targets, str) and targets == ALL_LINEAR:
         paths, passed_over = _all_linear(modules)
+        _warn_if_wrapped(modules)
     else:
         paths = matching(modules, targets, "targets")
     for path in list(paths):
@@ -86,6 +89,8 @@ def layer_targets(
 
 def _refusal(module: nn.Module) -> str | None:
     rule = rule_of(module)
+    if rule is None and (wrapped := FOREIGN_WRAPPER.first(module)):
+        return wrapped
     if rule is None:
         return f"{type(module).__name__} is not a linear, embedding, convolution or attention layer"
     if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
@@ -116,6 +121,14 @@ def _all_linear(modules: Modules) -> tuple[list[str], list[str]]:
         elif rule.in_all_linear and rule.refusal(module) is None and not _is_empty(rule, module):
             taken.append(path)
     return taken, passed_over
+
+
+def _warn_if_wrapped(modules: Modules) -> None:
+    for path, module in modules.items():
+        if wrapped := FOREIGN_WRAPPER.first(module):
+            message = f"{ALL_LINEAR!r} takes the linear layers inside {path!r} too, as {wrapped}"
+            warnings.warn(message, LoraWarning, stacklevel=4)
+            return
 
 
 def _warn_of(modules: Modules, passed_over: list[str]) -> None:

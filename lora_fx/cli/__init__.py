@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--subfolder", help="the folder inside ADAPTER")
         command.add_argument("--filename", help="the weights file inside ADAPTER")
         command.add_argument("--alpha", type=float, help="for a file that does not record it")
+        command.add_argument("--rslora", action="store_true", help="divide --alpha by sqrt(rank)")
         command.add_argument(
             "--ignore",
             action="append",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._errors import FileError, listing, printable
 from .._files.finding import open_source
-from .._files.load import read_contents
+from .._files.load import given_scaling, read_contents
 from .._files.reading import Json
 from .._files.source import in_peft_spelling, own_entries
 
@@ -32,7 +32,8 @@ def inspect(options: Namespace) -> tuple[Json, str]:
     where = {name: getattr(options, name) for name in ("revision", "subfolder", "filename")}
     source = in_peft_spelling(open_source(options.adapter, **where), None, None)
     own = own_entries(source)
-    config, contents = read_contents(source, own, options.alpha, options.ignore)
+    scaling = given_scaling(options.alpha, options.rslora)
+    config, contents = read_contents(source, own, scaling, options.ignore)
     problems = contents.problems
     names = {
         stored: _parameter_name(stored, contents.path(stored), config.target_parameters)
@@ -45,7 +46,7 @@ def inspect(options: Namespace) -> tuple[Json, str]:
         a, b, name = roles["a"].flatten(1).double(), roles["b"].flatten(1).double(), names[stored]
         rank, scale = settings[name]
         if source.config is None:
-            rank, scale = len(a), config.lora_alpha / len(a)
+            rank, scale = len(a), config.scale(config.lora_alpha, len(a))
         scale = source.scales.get(stored, scale)
         # Only a stack of experts has more rows than its rank.
         stacked = name != contents.path(stored) or "experts" in (own or {}).get(name, ())

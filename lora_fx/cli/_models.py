@@ -15,7 +15,7 @@ from .. import _api as lx
 from .._errors import FileError, LoraWarning, OptionError, listing, printable, require
 from .._files.atomic import CONFIG, copy_access
 from .._files.finding import open_source
-from .._files.load import fitted
+from .._files.load import fitted, given_scaling
 from .._files.reading import Json
 from .._files.source import in_peft_spelling
 from .._integrations.transformers import checkpoints
@@ -42,7 +42,9 @@ def _load(options: Namespace) -> tuple["PreTrainedModel", lx.Adapter, list[str]]
     if source is None:
         return model, lx.init(model), random
     source = in_peft_spelling(source, dict(walk(model)), None)
-    adapter = fitted(source, model, None, options.alpha, options.ignore)
+    adapter = fitted(
+        source, model, None, given_scaling(options.alpha, options.rslora), options.ignore
+    )
     replaced = {key for key, e in untied(adapter).items() if isinstance(e, lx.Replacement)}
     return model, adapter, [key for key in random if key not in replaced]
 
