@@ -1,6 +1,5 @@
 """Weights packed by bitsandbytes or torchao. Neither package is imported unless it is in use."""
 
-import copy
 import sys
 
 from torch import Tensor, nn
@@ -22,6 +21,11 @@ from .._torch.tensors import is_torchao
 
 _LINEAR = Rule()
 _REPACKS = "support_avx512bf16_for_cpu"  # an attribute of a 4-bit layer
+# What unpacking reads from the state of a repacked weight, beside its scales.
+_STATE_FIELDS = (
+    *("shape", "code", "blocksize", "quant_type", "packing_format_for_cpu"),
+    *("original_qshape", "original_dtype"),
+)
 _BITSANDBYTES: dict[str, type[nn.Module]] = {
     "Linear4bit": nn.Linear,
     "Linear8bitLt": nn.Linear,
@@ -99,9 +103,13 @@ def _unpacked_4_bits(_: nn.Module, weight: Tensor) -> Tensor | None:
     if _is_repacked(weight):
         # Its bytes and its scales are in another order, and `dequantize_4bit` does not look. The
         # inverse restores the scales only by rounding them.
-        state = copy.copy(state)
-        state.absmax, state.original_nested = state.absmax.T.flatten().float(), False
-        data, state = bitsandbytes._convert_weight_packed_for_cpu_inverse(data, state)
+        scales = state.absmax.T.flatten().float()
+        own = bitsandbytes.QuantState(scales)  # the inverse writes to it
+        for name in _STATE_FIELDS:  # torch 2.11 cannot trace `copy.copy`
+            setattr(own, name, getattr(state, name))
+        own.original_nested = False
+        own.original_storage_type = getattr(state, "original_storage_type", None)
+        data, state = bitsandbytes._convert_weight_packed_for_cpu_inverse(data, own)
     values: Tensor = bitsandbytes.dequantize_4bit(data, state)
     return values
 
