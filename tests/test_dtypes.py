@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lora_fx as lx
-from lora_fx._layers.products import Linear, product
+from lora_fx._routing.products import Linear, product
 from lora_fx.testing import assert_near, randomized
 
 

@@ -17,7 +17,7 @@ from zoo import DECODER, EXPERTS, batch, build
 import lora_fx as lx
 from lora_fx._check.compare import gradients
 from lora_fx._files.encode import Encoded
-from lora_fx._layers import forms
+from lora_fx._routing import forms
 from lora_fx.testing import (
     Case,
     assert_near,

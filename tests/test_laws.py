@@ -12,7 +12,8 @@ from torch import nn
 import lora_fx as lx
 from lora_fx import testing
 from lora_fx._check.compare import gradients
-from lora_fx._layers import forms, products
+from lora_fx._layers import lowrank
+from lora_fx._routing import forms
 from lora_fx.testing import strategies
 
 
@@ -37,7 +38,7 @@ def long_cases(draw):
     dtype = draw(st.sampled_from((torch.float32, torch.float64)))
     model = nn.Sequential(*layers).to(dtype).eval().requires_grad_(False)
     x = torch.randn(*draw(st.sampled_from(((13,), (3, 7), (2, 3, 5)))), width, dtype=dtype)
-    wide = testing.randomized(lx.init(model, rank=products.FUSED_RANK + 1)).to(dtype)
+    wide = testing.randomized(lx.init(model, rank=lowrank.FUSED_RANK + 1)).to(dtype)
     return testing.Case(model, draw(strategies.adapters(model, parts=False) | st.just(wide)), (x,))
 
 
@@ -59,7 +60,7 @@ def compiled_runtime(model, **options):
 @given(long_cases())
 def test_the_laws_hold_when_merging_first(case):
     torch.compiler.reset()
-    assert products._merging_pays(case.args[0], case.model[0].weight)
+    assert lowrank._merging_pays(case.args[0], case.model[0].weight)
     testing.check_compiled(case)
     testing.check_one_graph(case)
     for check in (testing.check_dense, testing.check_never_skipped, testing.check_scale_untrained):

@@ -17,6 +17,7 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 # Each may import only those before it.
 ORDER = [
     *["_errors", "_hooks", "_released", "__init__", "_torch", "_value", "_distributed", "_layers"],
+    "_routing",
     *["_model", "_call", "_bind", "_many", "_check", "_training", "_files", "_integrations"],
     *["_api", "testing", "cli", "__main__"],
 ]
@@ -50,7 +51,11 @@ def test_imports_run_one_way():
 
 
 def test_the_engine_names_no_outside_library():
-    engine = [p for p in FILES if part_of(p) in ("_value", "_layers", "_model", "_call", "_bind")]
+    engine = [
+        p
+        for p in FILES
+        if part_of(p) in ("_value", "_layers", "_routing", "_model", "_call", "_bind")
+    ]
     for path in set(engine) - {PACKAGE / "_call" / "plan.py"}:  # which reads an old pickle's keys
         for node in ast.walk(ast.parse(path.read_text())):
             names = [getattr(node, field, None) for field in ("module", "attr", "id", "value")]

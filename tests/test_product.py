@@ -6,9 +6,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lora_fx import Factors
-from lora_fx._layers import forms
-from lora_fx._layers.choice import Choice
-from lora_fx._layers.products import one_matrix, product
+from lora_fx._routing import forms
+from lora_fx._routing.choice import Choice
+from lora_fx._routing.products import one_matrix, product
 from lora_fx.testing import assert_near, max_graphs
 
 FORMS = ["lookup", "grouped", "blocks", "mask"]

@@ -16,9 +16,9 @@ from .._call.layer import Layer
 from .._call.lazy import Adapted
 from .._call.routing import is_off, make_route
 from .._errors import UnsupportedError
-from .._layers.route import Route
-from .._layers.spans import LayerFacts
 from .._model.tree import SLOTS, Modules, locate, unwrap
+from .._routing.route import Route
+from .._routing.spans import LayerFacts
 from .._torch.dynamo import Trace, ask_while_tracing, never_a_graph
 from .._torch.modules import has_forward_hooks, is_replica
 from .._torch.tensors import assert_in_graph, is_transformed

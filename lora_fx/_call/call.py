@@ -14,11 +14,11 @@ from torch.compiler import is_dynamo_compiling
 
 from .._errors import LoraWarning, MismatchError, UnsupportedError
 from .._hooks import Hook
-from .._layers.route import Route
-from .._layers.spans import ALL_TOKENS, LayerFacts
 from .._model.bypass import bypass_of
 from .._model.fit import TITLE, misfit, require_fit
 from .._model.tree import SLOTS, Modules, locate, unwrap
+from .._routing.route import Route
+from .._routing.spans import ALL_TOKENS, LayerFacts
 from .._torch.constant import class_constant, constant
 from .._torch.dynamo import never_a_graph
 from .._value.entries import Entry, Factors

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .._distributed.gather import is_distributed
-from .._layers.choice import Choice
-from .._layers.experts import as_bank, choice_of_pairs
-from .._layers.products import product
 from .._layers.quantized import is_quantized
+from .._routing.choice import Choice
+from .._routing.experts import as_bank, choice_of_pairs
+from .._routing.products import product
 from .._value.entries import Factors
 from .layer import Layer
 

@@ -9,11 +9,8 @@ from torch.nn import functional as F
 
 from .._distributed.gather import is_distributed
 from .._errors import UnsupportedError
-from .._layers import lowrank
 from .._layers.attention import attend
-from .._layers.lowrank import Base
 from .._layers.matmul import per_span, select
-from .._layers.products import Linear, product
 from .._layers.quantized import (
     is_quantized,
     lacks_backward,
@@ -21,10 +18,13 @@ from .._layers.quantized import (
     saves_unpacked_weight,
     unpacked_linear,
 )
-from .._layers.replaced import with_tokens, with_weight
 from .._layers.rules import Rule
-from .._layers.spans import FIRST, FIRST_OR_POSITIONS, refuse_tokens
 from .._model.tree import SLOTS
+from .._routing import beside
+from .._routing.beside import Base
+from .._routing.products import Linear, product
+from .._routing.replaced import with_tokens, with_weight
+from .._routing.spans import FIRST, FIRST_OR_POSITIONS, refuse_tokens
 from .._torch.dynamo import never_a_graph
 from .._torch.modules import RunningNorm
 from .._torch.tensors import in_dead_checkpoint
@@ -89,7 +89,7 @@ class Layer(Tensors):
         if own.magnitude is not None or own.bias is not None or own.compute_dtype is not None:
             return None
         is_plain = self.foreign is None and "bias" in base._parameters
-        return own if is_plain and not lowrank.has_dropout(base, own) else None
+        return own if is_plain and not beside.has_dropout(base, own) else None
 
     def _refuse_foreign(self) -> None:
         if self.foreign is not None:
@@ -149,7 +149,7 @@ class Layer(Tensors):
 
     def _changed(self, entry: Entry, x: Tensor, y: Tensor, base: Base) -> Tensor:
         if isinstance(entry, Factors):
-            return lowrank.adapted(base, entry, x, y, self._choice())
+            return beside.adapted(base, entry, x, y, self._choice())
         if isinstance(entry, Tokens):
             return with_tokens(base, entry, x, y, self._choice())
         assert isinstance(entry, Replacement)

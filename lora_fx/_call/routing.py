@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from .._errors import OptionError, RowError
 from .._hooks import Hook
-from .._layers.choice import Choice
-from .._layers.route import Route
+from .._routing.choice import Choice
+from .._routing.route import Route
 from .._torch.per_call import treat_as_argument
 from .._torch.tensors import assert_in_graph, is_transformed
 from .._value.selection import Selection

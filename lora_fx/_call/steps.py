@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._errors import RowError
 from .._hooks import Hook
-from .._layers.route import Route
+from .._routing.route import Route
 from .._torch.dynamo import never_a_graph
 from .routing import KEPT, main_input
 

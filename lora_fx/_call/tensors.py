@@ -7,14 +7,13 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._errors import MismatchError, RowError, UnsupportedError
-from .._layers import lowrank
-from .._layers.choice import Choice
-from .._layers.dense import changed_names, folded
+from .._layers.dense import changed_names, folded, merged_parameter
 from .._layers.matmul import select
 from .._layers.quantized import is_quantized
-from .._layers.route import Route
 from .._layers.rules import OPAQUE, Rule
-from .._layers.spans import KEPT_TOKENS, LayerFacts, Spans, find_rows, find_tokens, refuse_tokens
+from .._routing.choice import Choice
+from .._routing.route import Route
+from .._routing.spans import KEPT_TOKENS, LayerFacts, Spans, find_rows, find_tokens, refuse_tokens
 from .._torch.dynamo import note_while_tracing
 from .._torch.modules import RunningNorm
 from .._torch.per_call import treat_as_argument
@@ -138,7 +137,7 @@ class Tensors(Host):
             refuse_tokens(self.facts.path, f"each token would need a copy of its {name!r}")
         if isinstance(entry, Factors):
             choice = self._choice()
-            value = lowrank.merged_parameter(self.base, original, choice.entry(entry))
+            value = merged_parameter(self.base, original, choice.entry(entry))
         else:
             assert isinstance(entry, Replacement)
             choice = self._choice_with_value(entry)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import LoraWarning
-from .._layers.lowrank import stored_transposed
+from .._layers.dense import stored_transposed
 from .._layers.quantized import is_quantized
 from .._layers.rules import rule_of
 from .._model.describe import suffixes

@@ -1,1 +1,1 @@
-"""The maths of one adapted layer. Knows nothing of module trees, compiling or files."""
+"""The formula for one layer and one adapter, and a rule for each kind of layer."""

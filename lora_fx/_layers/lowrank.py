@@ -1,150 +1,109 @@
-"""The LoRA formula with its variants: beside a layer's output, and folded into its weight."""
+"""The LoRA formula, `y + scale * x @ a.T @ b.T`, in the order of products that is fastest."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.compiler import is_compiling
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.nn import functional as F
+from torch.nn.functional import linear
 
-from .._hooks import Hook
-from .._value.entries import Factors, map_tensors
-from .choice import Choice
-from .matmul import cast, per_span, project, select
-from .products import one_matrix, product, ungrouped
-from .rules import Embedding, Rule, look_up
+from .._torch.tensors import in_function_transform
+from .._value.entries import Factors
+from .matmul import Context, apply, as_tokens, cast, is_one_token, per_span, project
 
-# Whether a module stores its stacks of experts as (expert, in, out).
-HAS_TRANSPOSED_EXPERTS: Hook[[nn.Module], bool] = Hook()
+# Merge first once the tokens exceed this many times in * out / (in + out), where the two orders
+# need the same arithmetic. The margin pays for writing the merged weight.
+MERGE_MARGIN = 2
+# Up to this rank the merge is a multiply and a sum, which Inductor does in one pass over the
+# weight. `addmm` copies the weight first, but has the better loop for a long sum.
+FUSED_RANK = 16
 
-
-class Base(NamedTuple):
-    """The frozen layer that an update sits beside."""
-
-    rule: Rule
-    module: nn.Module
-    run: Callable[[Tensor], Tensor]
-    matrix: Callable[[], Tensor]  # (out, in); only DoRA asks for it
-    bias: Callable[[], Tensor | None]
+Down = Callable[[Tensor, Tensor, bool], Tensor]  # a `Rule.down` that has been given its module
 
 
-def adapted(base: Base, f: Factors, x: Tensor, y: Tensor, choice: Choice) -> Tensor:
-    """The layer's output with the update, given its input `x` and its base output `y`."""
-    rule = base.rule
-    dropped = _dropout(x, choice.dropout(f)) if has_dropout(base.module, f) else x
-    down = None if rule.is_matrix_product else partial(rule.down, base.module)
-    if type(rule) is Embedding and choice.slots_differ:
-        update = _embedding_update(base.module, f, x, choice, f.compute_dtype or y.dtype)
-    elif f.bias is None and f.magnitude is None and rule.feature_axis == -1:
-        return product(dropped, f, choice, y, down=down)
-    else:
-        update = product(dropped, f, choice, down=down, dtype=y.dtype)  # (..., out)
-    if (bias := choice.bias(f)) is not None:
-        update = update + per_span(bias.to(update.dtype), update, 1)
-    if f.magnitude is not None:
-        update = _dora(base, f, choice, update, y if dropped is x else base.run(dropped))
-    if rule.feature_axis != -1:
-        update = update.movedim(-1, rule.feature_axis)
-    return select(choice.any_on, (y + update).to(y.dtype), y)
-
-
-def has_dropout(module: nn.Module, f: Factors) -> bool:
-    return (not isinstance(f.dropout, (int, float)) or f.dropout > 0) and module.training
-
-
-def _dropout(x: Tensor, rate: float | Tensor) -> Tensor:
-    if not x.is_floating_point():
-        return x
-    if isinstance(rate, Tensor):
-        kept = torch.rand_like(x, dtype=torch.float32) >= per_span(rate, x)
-        return torch.where(kept, x * per_span(1 / (1 - rate), x).to(x.dtype), 0)
-    return F.dropout(x, rate)
-
-
-def _embedding_update(
-    module: nn.Module, f: Factors, x: Tensor, choice: Choice, dtype: torch.dtype
+def low_rank(
+    x: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: Tensor,
+    onto: Tensor | None,
+    down: Down | None,
+    dtype: torch.dtype,
+    exact: bool,
 ) -> Tensor:
-    """An embedding's `a` is as long as the vocabulary, so it is read in place and never copied."""
-    ids, on, scale = choice.ids, choice.on, choice.scale(f)
-    assert ids is not None
-    count = ids.shape[-1] if choice.mixed else 1
-    if choice.mixed:  # each member runs as a span of its own
-        x, scale = x.repeat_interleave(count, 0), scale.flatten()
-        choice = Choice(ids.flatten(), None if on is None else on.flatten())
-    h = look_up(module, f.a.mT, choice.ids, x, x)
-    h = cast(h * per_span(scale, h), dtype)
-    with torch.autocast(x.device.type, enabled=False):
-        update = one_matrix(h, f.b, choice, exact=f.compute_dtype is not None, whole=False)
-    return update if count == 1 else update.unflatten(0, (-1, count)).sum(1)
+    """The formula itself, for one pair of factors or one pair for each span."""
+    h = (project if down is None else down)(x, cast(a, dtype), exact)  # (..., rank)
+    b = cast(ungrouped(a, b), dtype)  # (out, rank)
+    if onto is not None and not exact:
+        return _add_update(onto, h, b, scale)
+    change = project(cast(h * per_span(scale, h), dtype), b, exact)  # (..., out)
+    return change if onto is None else cast(onto + change, onto.dtype)
 
 
-def _dora(base: Base, f: Factors, choice: Choice, update: Tensor, y: Tensor) -> Tensor:
-    """DoRA gives `gain * (W + update) @ x + bias`; this is that, less the base output."""
-    ids = choice.ids
-    if ids is None or statically_known_true(ids.numel() <= f.a.shape[0]):
-        gain = dora_gain(base.matrix(), map_tensors(choice.pick, f))
-    else:  # there are fewer slots than spans
-        gain = choice.pick(dora_gain(base.matrix(), f))
-    if torch.is_grad_enabled():  # keeps an inf that is off, or a NaN in slot 0, out of gradients
-        y = select(choice.on, y, 0)
-    before, bias = y.movedim(base.rule.feature_axis, -1), base.bias()
-    if bias is not None:
-        before = before - per_span(bias.to(y.dtype), before, 1)
-    excess = per_span(gain - 1, update, 1).to(update.dtype)
-    return update + excess * (before + update)
+def ungrouped(a: Tensor, b: Tensor) -> Tensor:
+    """`b` as (out, rank). A grouped convolution's is block-diagonal."""
+    count = a.shape[-2] // b.shape[-1]
+    if count == 1:
+        return b
+    blocks = b.unflatten(-2, (count, -1)).unsqueeze(-2)  # (group, out, 1, rank)
+    diagonal = torch.eye(count, dtype=torch.bool, device=b.device)[:, None, :, None]
+    return torch.where(diagonal, blocks, 0).flatten(-2).flatten(-3, -2)
 
 
-def dora_gain(matrix: Tensor, f: Factors) -> Tensor:
-    assert f.magnitude is not None
-    norm = row_norms(matrix, f)
-    if f.active is None:
-        return f.magnitude / norm
-    active = f.active.unsqueeze(-1)
-    return torch.where(active, f.magnitude / torch.where(active, norm, 1), 1)
+def _add_update(y: Tensor, h: Tensor, b: Tensor, scale: Tensor) -> Tensor:
+    """`y + scale * h @ b.mT`, in the fewest passes over the wide `y`."""
+    if is_one_token(h, b):  # calls are what cost here, and scaling last keeps the sum's loop bare
+        return cast(torch.addcmul(y, project(h, b), per_span(scale, y)), y.dtype)
+    h = cast(h * per_span(scale, h), y.dtype)
+    if is_compiling() or not y.is_contiguous():  # Inductor fuses the sum with what follows
+        return cast(y + project(h, b), y.dtype)
+    accumulate = torch.addmm if b.ndim == 2 else torch.baddbmm
+    return cast(accumulate(as_tokens(y, b), as_tokens(h, b), b.mT).view(y.shape), y.dtype)
 
 
-def row_norms(matrix: Tensor, f: Factors) -> Tensor:
-    """The row norms of `matrix + scale * b @ a`, never forming it. Detached, as in the paper.
-
-    A row of zeros counts as norm 1, which keeps its gain finite.
-    """
-    dtype = torch.promote_types(f.a.dtype, torch.float32)
-    with torch.autocast(matrix.device.type, enabled=False):
-        w, a = matrix.detach().to(dtype), f.a.detach().to(dtype)
-        b = f.b.detach().to(dtype) * per_span(f.scale.detach(), f.b)
-        across = (a @ w.mT).mT  # as `w @ a.mT`, a bank's slots would each get a copy of `w`
-        squares = (w * w).sum(-1) + (b * (2 * across + b @ (a @ a.mT))).sum(-1)
-    return torch.where(squares <= 0, 1, squares).sqrt()
-
-
-def delta(f: Factors) -> Tensor:
-    """`scale * b @ a`, in fp32 or wider."""
-    dtype = torch.promote_types(f.a.dtype, torch.float32)
-    b = ungrouped(f.a, f.b).to(dtype) * per_span(f.scale.detach(), f.b)
-    with torch.autocast(b.device.type, enabled=False):
-        return project(b, f.a.to(dtype).mT, exact=f.compute_dtype is not None)
+def adapted_linear(x: Tensor, f: Factors, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The usual case, tuned: one adapter's bare factors on a plain linear layer."""
+    a, b, compiling = f.a, f.b, is_compiling()
+    is_one = is_one_token(x, a) if compiling else x.numel() == a.shape[1]
+    scale = f.scale.detach()
+    if compiling and not is_one and _merging_pays(x, weight):
+        y = apply(_Merged, x, weight, cast(a, x.dtype), cast(b * scale, x.dtype))
+        return y if bias is None else y + bias
+    y = linear(x, weight, bias)
+    dtype = y.dtype
+    if is_one and x.dtype is a.dtype is b.dtype is dtype:
+        # The fewest calls, and the least to trace. Inductor makes each `mv` a multiply and a sum.
+        y = torch.addcmul(y, b.mv(a.mv(x.ravel())), scale)
+        return y if y.dtype is dtype else y.to(dtype)  # CUDA's autocast widens addcmul
+    return _add_update(y, project(cast(x, dtype), cast(a, dtype)), cast(b, dtype), scale)
 
 
-def merged_matrix(matrix: Tensor, f: Factors) -> Tensor:
-    """The (out, in) matrix with the update folded in, summed in fp32 or wider."""
-    total = matrix + delta(f)
-    return total if f.magnitude is None else total * dora_gain(matrix, f).unsqueeze(-1)
+def _merging_pays(x: Tensor, weight: Tensor) -> bool:
+    """Only for sizes known when compiling, and in fp32: a narrower weight loses the update."""
+    out, width = weight.shape
+    if not statically_known_true(x.numel() * (out + width) >= MERGE_MARGIN * out * width * width):
+        return False
+    wide = x.dtype is weight.dtype and x.dtype.itemsize >= 4 and x.device.type == "cpu"
+    return wide and not (
+        weight.requires_grad or torch.is_autocast_enabled("cpu") or in_function_transform()
+    )
 
 
-def stored_transposed(module: nn.Module, parameter: Tensor) -> bool:
-    """Whether `parameter` is a stack of experts that is stored as (expert, in, out)."""
-    return parameter.ndim == 3 and bool(HAS_TRANSPOSED_EXPERTS.first(module))
+class _Merged(torch.autograd.Function):
+    """`x @ (weight + b @ a).T`, with a backward that never builds the full weight's gradient."""
 
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        if statically_known_true(a.shape[0] <= FUSED_RANK):
+            merged = weight + (b.unsqueeze(-1) * a).sum(1)
+        else:
+            merged = torch.addmm(weight, b, a)
+        ctx.save_for_backward(x, merged, a, b)
+        return linear(x, merged)
 
-def merged_parameter(module: nn.Module, parameter: Tensor, f: Factors) -> Tensor:
-    """A 2-D parameter, or a stack of experts, with the update folded in."""
-    return parameter + (delta(f).mT if stored_transposed(module, parameter) else delta(f))
-
-
-def merged_bias(bias: Tensor | None, f: Factors) -> Tensor | None:
-    if f.bias is None:
-        return bias
-    shift = f.bias * f.scale.detach().unsqueeze(-1)
-    return shift if bias is None else bias + shift
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None, Tensor, Tensor]:
+        x, merged, a, b = ctx.saved_tensors
+        tokens, grads = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
+        return grad @ merged, None, (tokens.T @ (grads @ b)).T, grads.T @ (tokens @ a.T)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor, nn
 
 from .._errors import MismatchError, listing, suggest
-from .._layers.lowrank import stored_transposed
+from .._layers.dense import stored_transposed
 from .._layers.rules import Rule, rule_of
 from .._value.entries import Entry, Factors, Replacement, Tokens, untied
 from .targets import FOREIGN_WRAPPER

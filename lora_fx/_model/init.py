@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._errors import LoraWarning, OptionError, TargetError, UnsupportedError
 from .._hooks import Hook
-from .._layers.lowrank import row_norms, stored_transposed
+from .._layers.dense import row_norms, stored_transposed
 from .._layers.quantized import is_quantized
 from .._layers.rules import rule_of
 from .._value.adapter import Adapter

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from .._distributed.gather import gather, is_distributed, shard_like
 from .._errors import LoraWarning, OptionError, UnsupportedError, listing
 from .._hooks import Hook
-from .._layers.dense import changed_names, folded
-from .._layers.lowrank import merged_parameter
+from .._layers.dense import changed_names, folded, merged_parameter
 from .._layers.quantized import is_quantized
 from .._layers.rules import OPAQUE, rule_of
 from .._value.adapter import Adapter

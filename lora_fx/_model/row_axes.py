@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from .._errors import OptionError, TargetError, suggest
 from .._hooks import Hook
 from .._layers.rules import rule_of
-from .._layers.spans import FIRST, FOLDED, SCATTERED, SECOND, UNKNOWN
+from .._routing.spans import FIRST, FOLDED, SCATTERED, SECOND, UNKNOWN
 from .tree import ends_with
 
 RowAxis = int | Mapping[str, int] | None

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, TypeGuard
 
 from torch import nn
 
-from ..._layers.spans import FIRST
 from ..._model.describe import IDENTITY
 from ..._model.row_axes import KNOWN_ROWS
 from ..._model.targets import HEADS
 from ..._model.tree import AS_MODULE, is_a, is_under, plain_class
+from ..._routing.spans import FIRST
 from ..._value.origin import Origin
 
 if TYPE_CHECKING:

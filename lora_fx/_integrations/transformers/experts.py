@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from ..._call.call import LAYER_CLASS
 from ..._call.experts import Experts
-from ..._layers.spans import FIRST, FOLDED
 from ..._model.row_axes import KNOWN_ROWS
 from ..._model.tree import plain_class
+from ..._routing.spans import FIRST, FOLDED
 from . import rows
 from .expert_kernels import pairs_for
 

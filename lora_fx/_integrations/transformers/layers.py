@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, cast
 
 from torch import nn
 
-from ..._layers.lowrank import HAS_TRANSPOSED_EXPERTS
+from ..._layers.dense import HAS_TRANSPOSED_EXPERTS
 from ..._layers.rules import LIBRARY_RULE, Module, Rule, Transposed
 from ..._model.init import INPUT_EMBEDDING
 from ..._model.targets import HEADS

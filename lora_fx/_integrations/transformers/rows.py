@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
-from ..._layers.spans import (
+from ..._model.row_axes import KNOWN_ROWS, KNOWN_TOKENS, SHUFFLED_OR_SHARED
+from ..._model.tree import is_a, is_under, join, plain_class
+from ..._routing.spans import (
     FIRST,
     FIRST_OR_POSITIONS,
     FOLDED,
@@ -16,8 +18,6 @@ from ..._layers.spans import (
     SCATTERED,
     UNKNOWN,
 )
-from ..._model.row_axes import KNOWN_ROWS, KNOWN_TOKENS, SHUFFLED_OR_SHARED
-from ..._model.tree import is_a, is_under, join, plain_class
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

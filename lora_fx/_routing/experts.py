@@ -6,9 +6,9 @@ adapters, expert `e` of slot `s` becomes slot `s * experts + e`.
 
 from torch import Tensor
 
+from .._layers.matmul import take
 from .._value.entries import Factors
 from .choice import Choice
-from .matmul import take
 
 
 def choice_of_pairs(choice: Choice, spans: Tensor | None, experts: Tensor, count: int) -> Choice:

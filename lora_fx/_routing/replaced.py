@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .._layers.matmul import cast, per_span, select
+from .._layers.rules import look_up
 from .._value.entries import Tokens
+from .beside import Base
 from .choice import Choice
-from .lowrank import Base
-from .matmul import cast, per_span, select
 from .products import one_matrix
-from .rules import look_up
 
 
 def with_tokens(base: Base, tokens: Tokens, x: Tensor, y: Tensor, choice: Choice) -> Tensor:
@@ -43,10 +43,3 @@ def _rows(base: Base, tables: Tensor, choice: Choice, index: Tensor, tokens: Ten
     if tables.ndim == 2:
         return look_up(base.module, tables.unsqueeze(0), None, index, tokens)
     return look_up(base.module, tables, choice.ids, index, tokens)
-
-
-def merged_rows(weight: Tensor, tokens: Tokens) -> Tensor:
-    """A (vocabulary, width) weight with the trained rows in place."""
-    ids = tokens.ids.long()
-    spare = torch.where(ids < 0, weight.shape[0], ids)
-    return F.pad(weight, (0, 0, 0, 1)).index_copy(0, spare, tokens.rows.to(weight.dtype))[:-1]

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._layers.matmul import per_span, select, take
 from .._value.entries import E, Factors, groups, map_tensors
-from .matmul import per_span, select, take
 from .sorting import Blocks, Groups, into_blocks, into_groups
 
 

@@ -15,9 +15,9 @@ from torch.compiler import is_compiling, is_exporting
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 
+from .._layers.matmul import Context, apply, cast, is_one_token, per_span, project, select, take
 from .._torch.tensors import in_function_transform, is_transformed
 from .choice import Choice
-from .matmul import Context, apply, cast, is_one_token, per_span, project, select, take
 from .sorting import Blocks, into_blocks
 
 # "lookup" copies each span's matrices, and goes on as if for one adapter. The others are below.
