@@ -1,10 +1,17 @@
 import gc
 import os
+import runpy
+import sys
 from importlib.util import find_spec
 
 import huggingface_hub.constants
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+
+from tests.helpers.devices import WithoutDriver
+from tests.helpers.paths import EXAMPLES
+from tests.helpers.ranks import Ranks
 
 # Each TRL trainer would report its run. The variable is for child processes.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -28,7 +35,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_configure(config):
-    # Many tests take the default targets on every family. test_experts.py tests this warning.
+    # Many tests take the default targets on every family. test_experts_init.py tests this warning.
     passed_over = '"all-linear" leaves out the fused experts'
     config.addinivalue_line("filterwarnings", f"ignore:{passed_over}:lora_fx.LoraWarning")
 
@@ -57,3 +64,32 @@ def _quick_collections():
 def _fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture
+def fake():
+    """Every tensor of the test is fake, so it may be on a CUDA device."""
+    with FakeTensorMode(), WithoutDriver(), torch.no_grad():  # backward would need the driver
+        yield
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    """Processes that the tests of one file share."""
+    pool = Ranks()
+    yield pool
+    for size in list(pool.worlds):
+        pool.stop(size)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs an example, and returns what it printed."""
+
+    def run(name, *argv):
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr(sys, "argv", [name, *argv])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run

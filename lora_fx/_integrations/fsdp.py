@@ -1,6 +1,6 @@
 """torch's distributed wrappers: FullyShardedDataParallel (FSDP), `fully_shard` (FSDP2) and DDP.
 
-This file uses their private state. tests/test_distributed.py pins it, on real processes.
+This file uses their private state. tests/distributed/ pins it, on real processes.
 """
 
 import functools

@@ -1,1 +1,1 @@
-"""Every private torch API that lora_fx uses. tests/test_torch_internals.py pins each one."""
+"""Every private torch API that lora_fx uses. The tests in tests/torch/ pin each one."""

@@ -16,10 +16,10 @@ import transformers as T
 from accelerate.state import AcceleratorState, DistributedType, PartialState
 from torch import distributed as dist
 from torch.distributed.fsdp import _optim_utils
-from zoo import batch
 
 import lora_fx as lx
 from lora_fx.testing import randomized
+from tests.helpers.zoo import batch
 
 STEPS = 4
 ROWS = [{"input_ids": ids, "labels": ids} for ids in batch("llama", 16, 8)["input_ids"]]

@@ -1,0 +1,1 @@
+"""One call of a functional model, eager, compiled or exported."""

@@ -1,0 +1,1 @@
+"""The `lora-fx` command."""

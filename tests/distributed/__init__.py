@@ -1,0 +1,1 @@
+"""Real processes under DDP, FSDP and FSDP2."""

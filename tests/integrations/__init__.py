@@ -1,0 +1,1 @@
+"""Each outside library, tested inside that library."""

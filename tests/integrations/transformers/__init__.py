@@ -1,0 +1,1 @@
+"""transformers' generation, batching engine and Trainer."""

@@ -1,0 +1,1 @@
+"""Stacks, banks, pools and arithmetic on adapters."""

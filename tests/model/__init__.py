@@ -1,0 +1,1 @@
+"""Making an adapter for a model, and merging one into it."""

@@ -1,0 +1,1 @@
+"""The manual, the examples, the packaging, the benchmarks and the sweep."""

@@ -1,0 +1,1 @@
+"""The laws, through the test kit."""

@@ -1,0 +1,1 @@
+"""What lora_fx assumes of torch, and of a GPU."""

@@ -1,0 +1,1 @@
+"""The adapter and the selection as values."""

@@ -1,0 +1,1 @@
+"""How a model reaches its layers and keeps its state in a call."""
