@@ -1,4 +1,4 @@
-"""What the first release wrote still opens. programs/make_released_fixtures.py made the files."""
+"""What release 9c1d0de wrote still opens. programs/make_release_1_fixtures.py made the files."""
 
 import pickle
 import subprocess
