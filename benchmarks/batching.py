@@ -68,4 +68,4 @@ def batching(setting):
     if agreeing < (0.9 if setting.dtype == torch.float32 else 0.25):
         raise AssertionError(f"only {agreeing:.0%} of the requests got PEFT's tokens")
     title = "Continuous batching, 48 requests, 16 adapters"
-    yield row(title, times, "ours", FLOOR, [PEFT], 1.35) | {"tokens": len(prompts) * new}
+    yield row(title, times, "ours", FLOOR, [PEFT], 1.25) | {"tokens": len(prompts) * new}

@@ -46,7 +46,7 @@ def first_call(setting):
         times[peer] += cold("peft", 6)
     times[base] = cold("base", 6) * len(times[peer])
     title = f"First compiled call, {setting.layers(6)} layers"
-    yield row(title, times, "ours", base, [peer], 1.0, target_over=peer)
+    yield row(title, times, "ours", base, [peer], 1.15, target_over=peer)
     if not setting.quick and not setting.wide:
         times = {"ours": cold("blocks", 30), "PEFT compiled": cold("peft", 30)}
         yield row("First call, 30 layers, per block", times, "ours", "PEFT compiled", target=1 / 3)

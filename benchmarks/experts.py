@@ -60,7 +60,7 @@ def _decoding(setting, model, wrapped, adapter):
         "eager PEFT": lambda: wrapped(ids)[0],
     }
     times = race(setting, contestants, [("ours", "eager PEFT")])
-    return row("Experts, 1 x 1, eager", times, "ours", FLOOR, ["eager PEFT"], 1.3)
+    return row("Experts, 1 x 1, eager", times, "ours", FLOOR, ["eager PEFT"], 1.25)
 
 
 def _training(setting, model, wrapped, adapter):

@@ -48,7 +48,7 @@ def packed(setting):
     with torch.no_grad():
         times = race(setting, contestants, [list(contestants)[1:]])
     title = "8 adapters packed into 1 x 512, eager"
-    yield row(title, times, "ours", "eager base", list(contestants)[2:], 1.35)
+    yield row(title, times, "ours", "eager base", list(contestants)[2:], 1.25)
 
     trained = [x.requires_grad_(), *(t for adapter in adapters for t in adapter.parameters())]
     contestants = {

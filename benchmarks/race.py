@@ -1,7 +1,9 @@
 """Timing contestants in turn, and the rows of results."""
 
+import gc
 import itertools
 import random
+import signal
 import statistics
 import sys
 import time
@@ -10,9 +12,45 @@ import torch
 
 from lora_fx.testing import assert_near
 
+from .results import failure
+
 
 def progress(message):
     print(f"  {message}", file=sys.stderr, flush=True)
+
+
+class _OutOfTime(BaseException):
+    """It is no `Exception`, so that a compiler cannot take it for an error of its own."""
+
+
+def _interrupt(*_):
+    raise _OutOfTime
+
+
+def attempt(setting, title, measure, *args, **kwargs):
+    """The row that `measure(title, ...)` gives, or one that says why there is none.
+
+    The setting's deadline interrupts it, even in the middle of a compile.
+    """
+    start, skipped = time.monotonic(), {"workload": title, "skipped": "the run ended before it"}
+    if start >= setting.deadline:
+        return skipped
+    progress(title)
+    gc.collect()
+    before = signal.signal(signal.SIGALRM, _interrupt)
+    try:
+        try:
+            signal.setitimer(signal.ITIMER_REAL, setting.deadline - start)
+            result = measure(title, *args, **kwargs)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    except _OutOfTime:
+        return skipped
+    except Exception:
+        result = failure(title)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    return result | {"took": time.monotonic() - start}
 
 
 def timed(setting, fn):
@@ -49,10 +87,10 @@ def race(setting, contestants, equal=(), seconds=10, limit=None):
     for first, *others in equal:
         for other in others:
             assert_near(results[other], results[first], limit, f"{other} and {first}")
-    return rounds(setting, contestants, seconds)
+    return _rounds(setting, contestants, seconds)
 
 
-def rounds(setting, contestants, seconds):
+def _rounds(setting, contestants, seconds):
     """Times contestants that are warm: five rounds or more, or three if those are very long.
 
     One that is far slower than the rest sits out after three, once it has had half of the time.

@@ -64,7 +64,8 @@ class Results:
 
     def finish(self, name):
         """Drop what earlier runs left of a workload that has now run to its end."""
-        self._save(name, [row for row in self.data[self._section][name] if row in self.new])
+        titles, rows = {row["workload"] for row in self.new}, self.data[self._section][name]
+        self._save(name, [row for row in rows if row["workload"] in titles])
 
     def _save(self, name, rows):
         section = self.data[self._section] | {name: rows}

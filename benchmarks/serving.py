@@ -8,7 +8,7 @@ import lora_fx as lx
 from lora_fx.testing import GraphCount
 
 from .race import race, row
-from .setting import serving_bank, sharing, with_peft
+from .setting import TINY, serving_bank, sharing, with_peft
 
 FLOOR = "compiled base"
 
@@ -49,6 +49,17 @@ def eager(setting):
     if not setting.wide:
         times = _eager_token(setting, setting.model(None, head=True))
         yield row("One adapter, 1 x 1, eager, 30 layers with the head", times, *who, 1.25)
+
+
+def python(setting):
+    """So narrow a model spends its time in Python, as an eager step on a GPU does."""
+    config = transformers.LlamaConfig(**TINY, num_hidden_layers=setting.size(32), use_cache=False)
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(config, dtype=setting.dtype)
+    times = _eager_token(setting, model.to(setting.device).eval().requires_grad_(False))
+    title = "Python's time: 32 layers of width 32, eager, with gradients"
+    result = row(title, times, "ours", "eager base", ["eager PEFT"], 0.85, target_over="eager PEFT")
+    yield result | {"charted": False}
 
 
 @torch.no_grad()

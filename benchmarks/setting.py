@@ -23,7 +23,7 @@ WIDE = {
 WIDE_LAYERS = 2
 
 
-@dataclass
+@dataclass(eq=False)  # so that it can be the key of a cache
 class Setting:
     """`quick` is a smoke test: a tiny random model, small batches and no code generation."""
 
@@ -32,7 +32,8 @@ class Setting:
     quick: bool
     seconds: float | None = None  # the most that one race may take
     wide: bool = False  # random models of width 2,048 in place of the named one
-    offline: bool = False  # the rows and the models of the `offline` folder
+    offline: bool = False  # the large models, which are in bf16 on any device
+    deadline: float | None = None  # for `race.attempt`, in the time of `time.monotonic`
 
     @property
     def dtype(self):

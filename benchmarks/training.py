@@ -63,7 +63,7 @@ def train_many(setting):
         "compiled",
         "PEFT in turn",
         ["PEFT hotswapped"],
-        1 / 3,
+        0.28,
     )
     yield row("Train 16 adapters, eager", times, "eager", "PEFT in turn")
 

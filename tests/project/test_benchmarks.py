@@ -2,12 +2,13 @@
 
 import json
 import signal
+import time
 
 import pytest
 import torch
 
 import lora_fx as lx
-from benchmarks import offline, packed, report
+from benchmarks import packed, report
 from benchmarks.__main__ import main, workloads
 from benchmarks.race import row
 from benchmarks.results import Results
@@ -27,7 +28,7 @@ def test_quick_mode(tmp_path):
     assert main(["--quick", "--out", str(tmp_path)]) == 0
     results = saved(tmp_path)["workloads"]
     assert list(results) == list(workloads())
-    assert {"decode", "bind", "packed", "train", "memory"} <= set(results)
+    assert {"decode", "python", "bind", "packed", "train", "memory"} <= set(results)
     assert all(results.values())
     assert main(["--quick", "--wide", "bind", "packed", "--out", str(tmp_path)]) == 0
     assert saved(tmp_path)["workloads"] == results
@@ -43,7 +44,7 @@ def offline_rows(folder, *argv, status=0):
 
 def test_the_offline_run_agrees_with_peft_in_every_row_that_a_cpu_can_run(tmp_path):
     results = offline_rows(tmp_path)
-    assert list(results) == offline.NAMES
+    assert list(results) == ["decode", "mixed", "experts", "train", "packed", "train_experts"]
     for *measured, captured in results.values():
         assert captured["skipped"] == "it needs a CUDA device"
         assert measured
@@ -52,16 +53,23 @@ def test_the_offline_run_agrees_with_peft_in_every_row_that_a_cpu_can_run(tmp_pa
 
 
 def test_the_offline_run_keeps_its_rows_when_one_fails_and_time_runs_out(tmp_path, monkeypatch):
-    def measure(setting, calls, title, *_):
-        if title.endswith("compiled"):
-            assert "ZeroDivisionError" in saved(tmp_path)["workloads"]["decode"][0]["error"]
-            signal.raise_signal(signal.SIGALRM)
-        raise ZeroDivisionError
+    def dense(setting):
+        if not (tmp_path / "results.json").exists():
+            raise ZeroDivisionError
+        setting.deadline = time.monotonic()
+        signal.raise_signal(signal.SIGALRM)
 
-    monkeypatch.setattr("benchmarks.offline.run.measure", measure)
+    monkeypatch.setattr("benchmarks.offline.dense", dense)
     failed, *others = (r for rows in offline_rows(tmp_path, status=1).values() for r in rows)
     assert "ZeroDivisionError" in failed["error"]
-    assert {row["skipped"] for row in others} == {"the run ended before it"}
+    late = [row["skipped"] for row in others if not row["workload"].endswith("CUDA graph")]
+    assert late == ["the run ended before it"] * 10
+
+
+def test_a_run_that_is_out_of_time_leaves_the_results_of_an_earlier_one(tmp_path):
+    first = offline_rows(tmp_path, "train_experts")
+    assert "ours" in first["train_experts"][0]
+    assert offline_rows(tmp_path, "train_experts", "--deadline", "0") == first
 
 
 def test_a_workload_that_fails_is_recorded_and_the_others_go_on(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import lora_fx as lx
-from benchmarks.offline.graphs import captured, never_waiting, own_stream
+from benchmarks.graphs import captured, never_waiting, own_stream
 from lora_fx.testing import (
     Case,
     assert_near,
