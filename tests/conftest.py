@@ -53,6 +53,10 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write_line(f"The device for the cuda tests: {where}")
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its frozen classes as leaks at exit
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _quick_collections():
     """Dynamo and Trainer collect garbage often, and would walk every imported library each time."""

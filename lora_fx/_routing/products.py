@@ -10,6 +10,7 @@ from .._layers.matmul import cast, project, select
 from .._value.entries import Factors
 from . import forms
 from .choice import Choice
+from .kernels import dispatch, operators
 
 
 class Linear(NamedTuple):
@@ -45,6 +46,10 @@ def product(
     """
     if isinstance(onto, Linear):
         return adapted_linear(x, f, onto.weight, onto.bias)
+    if choice is not None and down is None and x.device.type == dispatch.DEVICE_TYPE:
+        arithmetic = f.compute_dtype or dtype or (x if onto is None else onto).dtype
+        if dispatch.takes(x, f, choice, onto, arithmetic, product):
+            return operators.product(x, f, choice, onto, arithmetic)
     if f.compute_dtype is None:
         return _product(x, f, choice, onto, down, dtype or (x if onto is None else onto).dtype)
     with torch.autocast(x.device.type, enabled=False):

@@ -4,6 +4,7 @@ import sys
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -32,6 +33,16 @@ def backward_number() -> int:
 
 def in_function_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents of `torch.autograd.forward_ad`."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the values lie where the strides say. A fake tensor stands for such a one."""
+    return type(tensor) in (Tensor, nn.Parameter, FakeTensor)
 
 
 def is_transformed() -> bool:
