@@ -1,10 +1,9 @@
 """The public names, which `lora_fx` loads on first use."""
 
 from ._bind.bind import bind
+from ._bind.merge import merge
 from ._bind.reference import reference
 from ._bind.slots import Slots
-from ._call.blocks import compile_blocks
-from ._call.exportable import exportable
 from ._call.functional import functional
 from ._check.check import Report, check
 from ._distributed.distribute import TrainingState, distribute
@@ -19,17 +18,18 @@ from ._errors import (
     TargetError,
     UnsupportedError,
 )
+from ._export.exportable import exportable
 from ._files.load import load
 from ._files.save import save
-from ._hooks import load_integrations
 from ._integrations.transformers.batching import continuous_batching
 from ._layers.rules import Rule, register
+from ._libraries import load_integrations
 from ._many.algebra import align, combine, scale
 from ._many.bank import Bank, stack
 from ._many.lease import Lease
 from ._many.pool import Pool
+from ._model.blocks import compile_blocks
 from ._model.init import init
-from ._model.merge import merge
 from ._training.groups import parameter_groups
 from ._training.per_example import per_example_grads
 from ._training.privacy import PrivateTraining

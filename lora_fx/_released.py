@@ -10,6 +10,12 @@ _MOVED = {
     "_apply.functional": {"_rebuild": "_call.functional._rebuild"},
     "_apply.plan": {"Plan": "_call.plan.Plan"},
     "_apply.slots": {"Slots": "_bind.slots.Slots"},
+    "_call.blocks": {"compile_blocks": "_model.blocks.compile_blocks"},
+    "_call.exportable": {
+        "Exportable": "_export.exportable.Exportable",
+        "exportable": "_export.exportable.exportable",
+    },
+    "_model.merge": {"merge": "_bind.merge.merge"},
     "_tools": {},
     "_tools.bank": {"Bank": "_many.bank.Bank"},
     "_tools.bind": {"_blank": "_bind.bind._blank"},

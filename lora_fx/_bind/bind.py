@@ -1,6 +1,7 @@
 """`lx.bind`: builds a bound model, and the classes that its modules take."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, cast
@@ -8,33 +9,28 @@ from typing import Any, cast
 from torch import nn
 from torch.nn.utils import parametrize
 
-from .._call.functional import Value, require_value
 from .._call.plan import Plan
 from .._distributed.gather import is_distributed
 from .._errors import UnsupportedError
-from .._hooks import Hook, load_integrations
 from .._layers.dense import changed_names
 from .._layers.rules import rule_of
+from .._libraries import load_integrations
 from .._model.copies import redirect
 from .._model.fit import require_fit
+from .._model.libraries import LIBRARIES
 from .._model.owned import copy_with_methods
+from .._model.pipelines import pipeline_library
+from .._model.placements import is_spread
 from .._model.row_axes import RowAxis
-from .._model.tree import SLOTS, Modules, as_module, is_spread, owner, unwrap, walk
+from .._model.tree import SLOTS, Modules, owner, unwrap, walk
 from .._torch.modules import COMPILED
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Tied, unpack
-from .._value.selection import Selection
+from .._value.selection import Selection, Value, require_value
 from .binding import Binding
 from .bound import Bound
 from .entrance import Entrance, entering_methods
 from .slots import Slots, as_parameters
-
-# A class to mix into a bound model of this class, with what its library expects of a model.
-ROOT_MIXIN: Hook[[type], type] = Hook()
-# The same for any module inside a bound model that is adapted or above an adapted layer.
-INNER_MIXIN: Hook[[type], type] = Hook()
-# For an object that holds several models and is no module: a new one, with those bound.
-BIND_PARTS: Hook[[object, Value, RowAxis], object] = Hook()
 
 
 def bind(model: object, adapter: Value, *, row_axis: RowAxis = None) -> Any:
@@ -60,9 +56,7 @@ def bind(model: object, adapter: Value, *, row_axis: RowAxis = None) -> Any:
     """
     require_value(adapter)
     if not isinstance(model, nn.Module):
-        if (whole := BIND_PARTS.first(model, adapter, row_axis)) is not None:
-            return whole
-        model = as_module(model)  # raises
+        return pipeline_library(model).bind(model, adapter, row_axis)
     originals = dict(walk(model))
     if is_spread(model):
         raise UnsupportedError(
@@ -110,10 +104,10 @@ def _add_slots(modules: Modules, entries: dict[str, Entry], binding: Binding) ->
     held = {key: as_parameters(entry) for key, entry in entries.items()}
     parts: dict[str, dict[str, Entry]] = {}
     tied: dict[str, list[str]] = {}
-    first = {id(module): path for path, module in reversed(modules.items())}
+    firsts = {id(module): path for path, module in reversed(modules.items())}
     for key, entry in held.items():
         path, name = owner(modules, key)
-        path = first[id(modules[path])]
+        path = firsts[id(modules[path])]
         if isinstance(entry, Tied):
             binding.tied[key] = entry
             tied.setdefault(path, []).append(name)
@@ -164,7 +158,8 @@ def _rebind_methods(model: nn.Module, methods: list[MethodType]) -> None:
 def _make_class(cls: type[nn.Module], structure: int | None) -> type[nn.Module]:
     """`cls` as an entrance; as the root, if `structure` is given."""
     is_root = structure is not None
-    mixins = (*ROOT_MIXIN.each(cls), Bound) if is_root else (*INNER_MIXIN.each(cls), Entrance)
+    asked = [each.root_mixins(cls) if is_root else each.inner_mixins(cls) for each in LIBRARIES]
+    mixins = (*itertools.chain(*asked), Bound if is_root else Entrance)
     overridden = {name for mixin in mixins[:-1] for name in dir(mixin) if name not in dir(object)}
     methods = {k: v for k, v in entering_methods(cls, is_root).items() if k not in overridden}
     members = {

@@ -4,20 +4,19 @@ import weakref
 
 from torch import Tensor, nn
 
-from .._call.functional import Value
 from .._call.plan import Plan
 from .._model.fresh import fresh_tensors
-from .._model.references import SHARED
+from .._model.references import Bookkeeping
 from .._model.tree import Modules
 from .._torch.modules import RunningNorm
 from .._value.adapter import Adapter
 from .._value.entries import Tied
 from .._value.origin import Origin
-from .._value.selection import Selection
+from .._value.selection import Selection, Value
 from .samples import Sample, parameters_of, sample
 
 
-class Binding:
+class Binding(Bookkeeping):
     """One object for a whole bound model. It keeps no module alive."""
 
     def __init__(self, plan: Plan, adapter: Value, modules: Modules) -> None:
@@ -53,9 +52,3 @@ class Binding:
             slots, ids, strength = [vars(self).pop(name) for name in ("slots", "ids", "strength")]
             self.selection = None if slots is None else Selection("[]", (slots,), ids, strength)
             self.is_computed, self.statistics = False, {}
-
-
-@SHARED.register
-def _is_binding(cls: type) -> bool | None:
-    """Its weak references to the base are no way for the model to get there."""
-    return cls is Binding or None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._call.call import ADAPTED, Call, Target, make_layer
-from .._call.engine import Args, Kwargs
+from .._call.conventions import Args, Kwargs
 from .._call.host import Host
 from .._call.layer import Layer
 from .._call.lazy import Adapted

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from .._call.call import ADAPTED
-from .._call.engine import Args, Kwargs, run
+from .._call.conventions import Args, Kwargs
+from .._call.engine import run
 from .._errors import UnsupportedError
 from .._model.exposure import globals_in, names_in, steps_of
 from .._model.tree import locate

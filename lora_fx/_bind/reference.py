@@ -1,25 +1,23 @@
 """`lx.reference`: a frozen copy of a bound model, on the same base storage."""
 
+import itertools
 from typing import TypeVar, cast
 
 import torch
 from torch import nn
 
-from .._call.functional import Value
 from .._errors import OptionError, UnsupportedError
-from .._hooks import Hook
-from .._model.merge import UNBIND
-from .._model.tree import is_spread, unwrap, walk
+from .._layers.quantizer import QUANTIZERS
+from .._model.placements import is_spread
+from .._model.tree import unwrap, walk
 from .._value.adapter import Adapter
-from .._value.selection import Selection
+from .._value.selection import Selection, Value
 from .bind import bind
 from .bound import Bound
 from .samples import parameters_of
+from .unbind import unbind
 
 M = TypeVar("M", bound=nn.Module)
-
-# Told of a new reference, to stop whatever its library would do to it for being in eval mode.
-MADE_REFERENCE: Hook[[nn.Module], None] = Hook()
 
 
 @torch.no_grad()
@@ -49,7 +47,7 @@ def reference(bound: M) -> M:
         )
     if is_spread(bound):
         raise UnsupportedError("the model is already sharded: make its reference before that")
-    plain, adapter = UNBIND.each(root)[0]
+    plain, adapter = unbind(root)
     if isinstance(adapter, Selection):
         raise UnsupportedError("a selection follows its bank, so it cannot be frozen: bind bank[i]")
     own = parameters_of(dict(walk(plain)))
@@ -58,7 +56,9 @@ def reference(bound: M) -> M:
             own[key].data = parameter.data.clone()
     frozen = adapter.clone().detach() if isinstance(adapter, Adapter) else None
     new = bind_like(root, plain, frozen).eval()
-    MADE_REFERENCE.each(new)
+    # In eval mode a quantizer may repack: a second copy of the base, which also rounds otherwise.
+    for layer, quantizer in itertools.product(new.modules(), QUANTIZERS):
+        quantizer.keep_backward(layer)
     return cast(M, new)
 
 

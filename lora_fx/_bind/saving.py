@@ -5,18 +5,15 @@ import warnings
 from torch import Tensor, nn
 
 from .._errors import LoraWarning, OptionError, listing
-from .._hooks import Hook
+from .._libraries import first
 from .._model.fresh import left_out
-from .._model.tree import is_spread, join, walk
+from .._model.placements import PLACEMENTS, is_spread
+from .._model.tree import join, walk
 from .._value.adapter import Adapter
 from .._value.entries import Replacement, untied
 from .._value.selection import Selection
 from .bound import Bound
 from .samples import differs, has_changed, parameters_of
-
-# If a wrapper keeps the bound model's tensors flat: the whole tensors of its slots, by their names
-# in its state dict. Every rank asks.
-GATHERED_SLOTS: Hook[[nn.Module, Bound], dict[str, Tensor]] = Hook()
 
 
 def bound_in(module: nn.Module) -> Bound:
@@ -29,7 +26,7 @@ def bound_in(module: nn.Module) -> Bound:
 def adapter_of(module: nn.Module) -> Adapter | Selection | None:
     """The adapter, in order to save it."""
     bound = bound_in(module)
-    state = GATHERED_SLOTS.first(module, bound)
+    state = first(placement.gathered_slots(module, bound) for placement in PLACEMENTS)
     adapter: Adapter | Selection | None
     adapter = bound.adapter if state is None else bound._lora_fx_adapter_from(state)
     if isinstance(adapter, Adapter):

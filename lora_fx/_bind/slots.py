@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .._errors import LoraWarning, UnsupportedError
-from .._hooks import Hook
+from .._libraries import first
+from .._model.libraries import LIBRARIES
 from .._value.entries import (
     Entry,
     Factors,
@@ -24,8 +25,6 @@ from .._value.entries import (
 
 R = TypeVar("R")
 
-# Why this forward hook of a library's cannot work on `Slots`, whose input is no activation.
-HOOK_REFUSAL: Hook[[Callable[..., object]], str] = Hook()
 
 _DROPOUT = "input_dropout"  # not "dropout", which names a bank's tensor of rates
 
@@ -133,7 +132,7 @@ class Slots(nn.Module):
     def register_forward_hook(
         self, hook: Callable[..., object], **options: bool
     ) -> RemovableHandle:
-        if (reason := HOOK_REFUSAL.first(hook)) is not None:
+        if (reason := first(library.hook_refusal(hook) for library in LIBRARIES)) is not None:
             raise UnsupportedError(reason)
         return super().register_forward_hook(hook, **options)
 

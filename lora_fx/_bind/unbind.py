@@ -6,15 +6,16 @@ from torch import nn
 
 from .._errors import UnsupportedError
 from .._model.copies import redirect
-from .._model.merge import UNBIND
 from .._model.owned import copy_with_methods
-from .._model.tree import SLOTS, is_spread, unwrap
+from .._model.placements import is_spread
+from .._model.tree import SLOTS, unwrap
+from .._value.selection import Value
 from .bound import Bound
 from .call import as_given
 from .entrance import Entrance
 
 
-def unbind(model: nn.Module) -> tuple[nn.Module, object]:
+def unbind(model: nn.Module) -> tuple[nn.Module, Value]:
     """A plain copy of the bound model's base as it is now, and its adapter."""
     bound = unwrap(model)
     if not isinstance(bound, Bound) or is_spread(model):
@@ -34,9 +35,6 @@ def unbind(model: nn.Module) -> tuple[nn.Module, object]:
         module.__class__ = module._lora_fx_class  # type: ignore[assignment]
     methods = {id(m): MethodType(getattr(type(m.__self__), m.__name__), m.__self__) for m in held}
     return redirect(plain, methods, in_place=True), bound.adapter
-
-
-UNBIND.register(unbind)
 
 
 def _is_from_its_class(method: MethodType) -> bool:

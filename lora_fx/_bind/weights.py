@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from .._errors import UnsupportedError
 from .._layers.quantized import dequantized, is_quantized
-from .._model.merge import exact_tensor
-from .._model.tree import SLOTS, is_spread, join, unwrap, walk
+from .._model.merging import exact_tensor
+from .._model.placements import is_spread
+from .._model.tree import SLOTS, join, unwrap, walk
 from .._model.values import values_of
 from .bound import Bound
 from .slots import Slots

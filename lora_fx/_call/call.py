@@ -13,7 +13,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from .._errors import LoraWarning, MismatchError, UnsupportedError
-from .._hooks import Hook
+from .._libraries import first
 from .._model.bypass import bypass_of
 from .._model.fit import TITLE, misfit, require_fit
 from .._model.tree import SLOTS, Modules, locate, unwrap
@@ -22,15 +22,13 @@ from .._routing.spans import ALL_TOKENS, LayerFacts
 from .._torch.constant import class_constant, constant
 from .._torch.dynamo import never_a_graph
 from .._value.entries import Entry, Factors
+from .conventions import CONVENTIONS
 from .layer import Layer
 from .lazy import Adapted
 from .plan import Plan
 
 ADAPTED = "_lora_fx_adapted"  # an attribute that is true on a module for the length of a call
 IN_VIEW = "_lora_fx_in_view"  # an attribute that is true on every module that a view has copied
-
-# A subclass of `Layer` for modules of this class, which knows how they use their tensors.
-LAYER_CLASS: Hook[[type], type[Layer]] = Hook()
 
 
 class _LayerClasses:
@@ -39,7 +37,8 @@ class _LayerClasses:
 
 @class_constant
 def _layer_class_name(cls: type) -> str:
-    found = LAYER_CLASS.first(getattr(cls, "_lora_fx_class", cls)) or Layer
+    cls = getattr(cls, "_lora_fx_class", cls)
+    found = first(convention.layer_class(cls) for convention in CONVENTIONS) or Layer
     setattr(_LayerClasses, found.__name__, found)
     return found.__name__
 

@@ -8,11 +8,12 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from .._hooks import Hook
+from .._model.placements import PLACEMENTS
 from .._model.tree import unwrap
 from .._torch.dynamo import begin_overlay, dynamo_is_watching, end_overlay, never_a_graph
 from .audit import Audit
 from .call import Call, warn_unreached
+from .conventions import CONVENTIONS, Args, Kwargs
 from .kept import Kept, keep
 from .steps import follow_steps
 from .survey import COUNTING, RUNNING, surveyed_view
@@ -20,13 +21,6 @@ from .traced import finish_trace, overlay_layers
 from .view import View
 
 R = TypeVar("R")
-Args = tuple[object, ...]
-Kwargs = dict[str, object]
-
-# Asked before each eager call, on or off. An answer is a function to run after the call.
-AROUND_CALL: Hook[[nn.Module], Callable[[], None]] = Hook()
-# Does this model reuse what its layers gave in an earlier call, so that a call may run none?
-REUSES_OUTPUTS: Hook[[nn.Module], bool] = Hook()
 
 
 @never_a_graph(callees=False)
@@ -76,7 +70,7 @@ def _begin(
     afterwards.append(lambda: RUNNING.discard(key))
     with COUNTING:
         view, kept, audit = surveyed_view(call, is_compiled)
-        afterwards += [view.write_back, *AROUND_CALL.each(call.model)]
+        afterwards += [view.write_back, *_around(call.model)]
     if call.route is not None and call.route.generating:
         afterwards += follow_steps(unwrap(view.model), call.route)
         afterwards += [] if audit is None else [audit.stop_after_one_step(unwrap(view.model))]
@@ -102,7 +96,7 @@ def _conclude(call: Call, view: View, kept: Kept | None, is_reported: bool) -> N
     if is_reported:
         view.survey.note_reach(view.reached, view.is_audited)
         is_idle = call.route is not None and call.keys and not call.path and not view.reached
-        if is_idle and not REUSES_OUTPUTS.first(call.model):
+        if is_idle and not any(each.reuses_outputs(call.model) for each in CONVENTIONS):
             warn_unreached(call.plan)
     if kept is not None:
         with COUNTING:
@@ -111,7 +105,9 @@ def _conclude(call: Call, view: View, kept: Kept | None, is_reported: bool) -> N
 
 @never_a_graph(callees=True)
 def _around(model: nn.Module) -> list[Callable[[], None]]:
-    return AROUND_CALL.each(model)
+    for convention in CONVENTIONS:
+        convention.before_call(model)
+    return [after for placement in PLACEMENTS if (after := placement.before_call(model))]
 
 
 @never_a_graph(callees=False)

@@ -10,20 +10,19 @@ from torch import Tensor, nn
 
 from .._distributed.gather import gather
 from .._errors import OptionError
-from .._hooks import load_integrations
+from .._libraries import load_integrations
 from .._model.row_axes import RowAxis
 from .._torch.constant import constant, with_own_code
 from .._torch.dynamo import never_a_graph
 from .._value.adapter import Adapter
 from .._value.entries import unpack, untied
-from .._value.selection import Selection
+from .._value.selection import Selection, Value, require_value
 from .call import Call
-from .engine import Args, Kwargs, run, run_base
+from .conventions import Args, Kwargs
+from .engine import run, run_base
 from .plan import Plan
 from .requirements import require_averaged_gradients, require_independent_rows
 from .routing import is_off, make_route
-
-Value = Adapter | Selection | None
 
 
 class Functional(nn.Module):
@@ -133,13 +132,6 @@ def _generate(model: nn.Module, /, *args: object, **kwargs: object) -> object:
 @constant
 def _numbers(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
-
-
-def require_value(adapter: object) -> None:
-    if adapter is not None and not isinstance(adapter, (Adapter, Selection)):
-        raise OptionError(
-            f"expected an lx.Adapter, bank.select(ids) or None, got {type(adapter).__name__}"
-        )
 
 
 # Each model gets a class whose forward has its own code, and so its own recompile limit.

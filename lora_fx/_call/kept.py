@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 from torch import nn
 
-from .._model.references import SHARED
+from .._model.references import Bookkeeping
 from .call import Call, Target
 from .host import kind_of
 from .layer import Layer
@@ -20,7 +20,7 @@ def may_share_view(call: Call) -> bool:
     return not (route is None or route.choice or route.generating or torch.is_grad_enabled())
 
 
-class Kept:
+class Kept(Bookkeeping):
     """A view, and all that it was built from.
 
     Nothing in a view is ever switched: the next call gets it as it is, or builds its own. So code
@@ -85,9 +85,3 @@ def _contents(sources: list[Source]) -> tuple[list[object], list[str | int]]:
     """What must be the very same objects, and what must be equal."""
     classes, states, children = zip(*sources, strict=True)
     return list(chain(classes, *map(dict.values, states))), list(chain(*states, *children))
-
-
-@SHARED.register
-def _is_kept(cls: type) -> bool | None:
-    """It is no way for a model that holds an `lx.functional` to get to a layer."""
-    return cls is Kept or None

@@ -8,8 +8,9 @@ from torch import nn
 from .._layers.quantized import may_need_our_backward
 from .._model.row_axes import RowAxis, row_arrangements, table_lengths, token_sources
 from .._model.tree import walk
+from .._torch.constant import class_constant
 from .._torch.modules import BatchNorm
-from .requests import TAKES_REQUESTS
+from .conventions import CONVENTIONS
 
 if TYPE_CHECKING:
     from .kept import Kept
@@ -33,7 +34,7 @@ class Plan:
         self.arrangements = row_arrangements(modules, row_axis)
         self.token_sources = token_sources(modules)
         self.batch_norms = tuple(p for p, m in modules.items() if isinstance(m, BatchNorm))
-        self.steerable = tuple(p for p, m in modules.items() if p and TAKES_REQUESTS.first(type(m)))
+        self.steerable = tuple(p for p, m in modules.items() if p and _takes_steering(type(m)))
         self.tables = table_lengths(modules)
         # The quantized layers whose own backward keeps an unpacked weight, or may be lost.
         self.packed = tuple(p for p, m in modules.items() if may_need_our_backward(m))
@@ -51,3 +52,8 @@ class Plan:
         if "layouts" in state:  # pickled by release 0.1
             self.arrangements, self.token_sources = vars(self).pop("layouts"), {}
             self.packed = vars(self).pop("torchao")
+
+
+@class_constant
+def _takes_steering(cls: type) -> bool:
+    return any(convention.takes_steering(cls) for convention in CONVENTIONS)

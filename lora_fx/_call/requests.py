@@ -4,22 +4,18 @@ A call settles its `Route` as it begins, so such a request comes too late. It is
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import cast
 
 from torch import nn
 
 from .._errors import UnsupportedError
-from .._hooks import Hook
-
-# Do modules of this class take such arguments?
-TAKES_REQUESTS: Hook[[type], bool] = Hook()
-# The name of the request among such a module's keyword arguments, if any. Dynamo traces it.
-REQUEST: Hook[[Mapping[str, object]], str] = Hook()
+from .._libraries import first
+from .conventions import CONVENTIONS
 
 
 def refusing_forward(forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    if (name := REQUEST.first(kwargs)) is not None:
+    if (name := first([each.steering_argument(kwargs) for each in CONVENTIONS])) is not None:
         raise UnsupportedError(
             f"{name} cannot change inside a call: adapt the model that takes it alone, or use the "
             "result of lx.scale"

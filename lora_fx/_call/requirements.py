@@ -7,7 +7,8 @@ from torch import distributed as dist
 
 from .._distributed.gather import is_distributed
 from .._errors import UnsupportedError
-from .._model.tree import is_spread, locate
+from .._model.placements import is_spread
+from .._model.tree import locate
 from .plan import Plan
 
 

@@ -1,28 +1,16 @@
 """From the arguments of a call to its `Route`."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor, nn
 
 from .._errors import OptionError, RowError
-from .._hooks import Hook
+from .._libraries import first
 from .._routing.choice import Choice
 from .._routing.route import Route
 from .._torch.per_call import treat_as_argument
 from .._torch.tensors import assert_in_graph, is_transformed
 from .._value.selection import Selection
-
-# Both are given a call's keyword arguments, and Dynamo traces their answers.
-# The argument that holds the batch, by the name that a library gives it.
-MAIN_INPUT: Hook[[Mapping[str, object]], Tensor] = Hook()
-# The tokens for which the output head is to run, as `Route.kept` gives them.
-KEPT: Hook[[Mapping[str, object]], int | Tensor] = Hook()
-# For keyword arguments by which a model's library steers adapters. The answer takes them out, and
-# gives the selection to run and, if the adapter is a single one, its strength. Dynamo traces it.
-STEERING: Hook[
-    [nn.Module, Selection | None, dict[str, object]], tuple[Selection | None, Tensor | None]
-] = Hook()
+from .conventions import CONVENTIONS, kept_tokens, main_input
 
 
 def is_off(enabled: object) -> bool:
@@ -58,7 +46,8 @@ def make_route(
 ) -> Route:
     """`selection` is None for a single adapter, and `inputs` are the call's args and kwargs."""
     on = enabled if isinstance(enabled, Tensor) else None
-    selection, strength = STEERING.first(model, selection, inputs[1]) or (selection, None)
+    steered = first([convention.steer(model, selection, inputs[1]) for convention in CONVENTIONS])
+    selection, strength = steered or (selection, None)
     route = Route() if selection is None and on is None else _chosen(selection, on)
     if strength is not None:
         route.choice = Choice(None, None if route.choice is None else route.choice.on, strength)
@@ -67,7 +56,7 @@ def make_route(
     if x is not None and route.extent is not None:
         route.rows_equal_tokens = _check_against(x, route.extent.shape)
     if route.by_token:
-        kept = KEPT.first(inputs[1])
+        kept = kept_tokens(inputs[1])
         route.kept = lambda: kept
     if x is not None and x.device.type != "cpu":  # a sharded layer has no device until it runs
         route.send_to(x.device)
@@ -153,12 +142,6 @@ def _members(values: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _extent(shape: tuple[int, ...], like: Tensor) -> Tensor | None:
     return torch.empty(shape, dtype=torch.bool, device=like.device) if shape else None
-
-
-def main_input(args: tuple[object, ...], kwargs: Mapping[str, object]) -> Tensor | None:
-    candidates = (*args[:1], MAIN_INPUT.first(kwargs), *args[1:], *kwargs.values())
-    given = [x for x in candidates if isinstance(x, Tensor) and x.ndim]
-    return given[0] if given else None
 
 
 def _check_against(x: Tensor, shape: tuple[int, ...]) -> bool:

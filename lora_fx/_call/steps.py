@@ -1,56 +1,16 @@
-"""Following `generate`: a choice by token covers the prompt, and new tokens take its last value."""
+"""Following the steps of `generate`, so that each gets the choice for its own rows and tokens."""
 
-import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._errors import RowError
-from .._hooks import Hook
+from .._libraries import first
 from .._routing.route import Route
+from .._routing.steps import Steps
 from .._torch.dynamo import never_a_graph
-from .routing import KEPT, main_input
-
-Method = Callable[..., object]
-
-
-class Steps:
-    """Moves the route that a call's layers hold along the sequence, before each step."""
-
-    def __init__(self, route: Route) -> None:
-        assert route.extent is not None
-        self._route, self._prompt = route, copy.copy(route)
-        self.rows, self.length = route.extent.shape
-        self.end = 0  # where in the sequence the last step ended
-        # A copy, whose strides do not tell a compiled step the length of the prompt.
-        self._last = route.rearranged(lambda values: values.select(1, -1).squeeze(0).clone())
-
-    def move(self, end: int, x: Tensor, kwargs: Mapping[str, object]) -> None:
-        """The next step runs on `x`, whose tokens are the last of the first `end`."""
-        rows, start = x.shape[0], end - x.shape[1]
-        if rows % self.rows or start < 0:
-            raise RowError(
-                f"the choice is for {self.rows} rows of {self.length} tokens, but a step of "
-                f"generate has an input of shape {tuple(x.shape)}"
-            )
-
-        def window(values: Tensor) -> Tensor:
-            columns = torch.arange(start, end, device=values.device).clamp(max=self.length - 1)
-            return values.index_select(1, columns).repeat_interleave(rows // self.rows, 0)
-
-        step = self._last if start >= self.length - 1 else self._prompt.rearranged(window)
-        kept = functools.partial(KEPT.first, kwargs)  # late, as the loop may yet add to `kwargs`
-        vars(self._route).update(vars(step), kept=kept, rows_equal_tokens=False)
-        self.end = end
-
-
-# For a library's model: a method that `generate` calls before each step, and a wrapper of it that
-# moves the steps along.
-BEFORE_STEP: Hook[[nn.Module, Steps], tuple[str, Method]] = Hook()
-# The same for a choice by row. The wrapper reports how many rows the step has.
-STEP_ROWS: Hook[[nn.Module, Callable[[int], None]], tuple[str, Method]] = Hook()
+from .conventions import CONVENTIONS, Method, kept_tokens, main_input
 
 
 @never_a_graph(callees=True)
@@ -72,10 +32,15 @@ def follow_steps(model: nn.Module, route: Route | None) -> list[Callable[[], Non
 def _wrapper(model: nn.Module, route: Route) -> tuple[str, Method] | None:
     if route.by_token:
         steps = Steps(route)
-        return BEFORE_STEP.first(model, steps) or ("forward", _counting(model.forward, steps))
+        known = first(convention.follow_tokens(model, steps) for convention in CONVENTIONS)
+        return known or ("forward", _counting(model.forward, steps))
     if route.extent is None or (rows := len(route.extent)) == 1:
         return None
-    return STEP_ROWS.first(model, lambda count: setattr(route, "beams", max(count // rows, 1)))
+
+    def report(count: int) -> None:
+        route.beams = max(count // rows, 1)
+
+    return first(convention.follow_rows(model, report) for convention in CONVENTIONS)
 
 
 def _counting(forward: Method, steps: Steps) -> Method:
@@ -92,7 +57,9 @@ def _counting(forward: Method, steps: Steps) -> Method:
                     "the choice differs by token: choose for each row, or call the model yourself"
                 )
             is_whole = count == end + 1 and end >= steps.length
-            steps.move(count if is_whole else end + count, x, kwargs)
+            steps.move(
+                count if is_whole else end + count, x, functools.partial(kept_tokens, kwargs)
+            )
         return forward(*args, **kwargs)
 
     return step

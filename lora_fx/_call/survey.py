@@ -8,8 +8,8 @@ from torch import nn
 
 from .._distributed.gather import is_distributed
 from .._model.exposure import Exposure
+from .._model.placements import is_spread
 from .._model.references import References
-from .._model.tree import is_spread
 from .._torch.dynamo import never_a_graph, uncompiled
 from .audit import Audit
 from .call import Call, Target

@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from .._errors import UnsupportedError
-from .._hooks import Hook
 from .._layers.quantized import lacks_backward
+from .._libraries import first
 from .._model.exposure import Exposure, weight_holders
+from .._model.placements import PLACEMENTS
 from .._model.references import References, leads_to
 from .._model.tree import locate, plain_class, walk
 from .._torch.dynamo import Trace, ask_while_tracing, forget_new_tensors, overlay
@@ -20,9 +21,6 @@ from .call import ADAPTED, Call, refuse_bypass, refuse_second_adapter, warn_unre
 from .lazy import Adapted, LazyTensor, traced_lazy
 from .plan import Plan
 from .requests import refusing_forward
-
-# A library has wrapped this module's forward. In which attribute does it keep the real one?
-INNER_FORWARD: Hook[[nn.Module], str] = Hook()
 
 
 def overlay_layers(call: Call) -> list[Adapted]:
@@ -69,7 +67,7 @@ def _forward_attribute(call: Call, module: nn.Module, layer: Adapted) -> str | N
     """Where the adapted forward goes: inside any wrappers, as they may load the weights."""
     if "forward" not in module.__dict__:
         return "forward"
-    name = INNER_FORWARD.first(module)
+    name = first([placement.inner_forward(module) for placement in PLACEMENTS])
     if name is None and ask_while_tracing(_has_foreign_forward, module):
         layer.use_as_base(call.given_forward(module))
         return "forward"

@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from .._errors import MismatchError
-from .._hooks import Hook
+from .._libraries import first
 from .._model.copies import Copier, alias, redirect, shallow
+from .._model.placements import PLACEMENTS
 from .._model.references import caches_of, can_copy
 from .._model.tree import SLOTS, plain_class, unwrap, wrapped_child
 from .._torch.dynamo import never_a_graph, uncompiled
@@ -31,10 +32,6 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 # A module's class, its attributes, and its children's names and ids: references would be counted.
 Source = tuple[type, dict[str, object], list[str | int]]
-
-# For a wrapper whose state must stay in one place: a module that acts for it, with the result of
-# the given function in place of the module that it wraps.
-STAND_IN: Hook[[nn.Module, Callable[[], nn.Module]], nn.Module] = Hook()
 
 
 class View(Copier):
@@ -82,7 +79,7 @@ class View(Copier):
 
     def _stand_in(self, wrapper: nn.Module, inner: str) -> nn.Module | None:
         inside = Refreshed()
-        acting = STAND_IN.first(wrapper, inside)  # before those inside it: the outermost leads
+        acting = first(p.stand_in(wrapper, inside) for p in PLACEMENTS)
         if acting is not None:
             self.copies[id(wrapper)] = acting
             inside.twin = self.follow(getattr(wrapper, inner))

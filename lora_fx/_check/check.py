@@ -12,7 +12,7 @@ from .._call.functional import functional
 from .._errors import UnsupportedError
 from .._model.fit import require_fit
 from .._model.owned import owned_copy
-from .._model.tree import is_spread
+from .._model.placements import is_spread
 from .._torch.compiles import compile_events, graphs_compiled, scratch_compiles
 from .._torch.modules import COMPILED, COMPILED_CALL
 from .._value.adapter import Adapter, as_adapter

@@ -10,6 +10,12 @@ from .._value.validate import is_number
 from .patterns import first_matches
 
 PEFT_VERSION = "0.22.0"  # the format that `save` writes
+# PEFT saves these for a task whether or not modules_to_save says so.
+TASK_HEADS = {
+    "SEQ_CLS": ("classifier", "score", "pre_classifier"),
+    "TOKEN_CLS": ("classifier", "score"),
+    "QUESTION_ANS": ("qa_outputs",),
+}
 OWN_TYPE = "LORA_FX"  # the peft_type of adapters that PEFT cannot run, so that it refuses them
 
 

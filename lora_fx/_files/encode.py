@@ -12,10 +12,9 @@ from .._model.describe import prefixes
 from .._model.tree import join
 from .._value.entries import Entry, Factors, Replacement, Tied, Tokens, untied
 from .._value.origin import Origin, Site
-from .config import OWN_TYPE, PEFT_VERSION
+from .config import OWN_TYPE, PEFT_VERSION, TASK_HEADS
 from .patterns import only
 from .reading import Json
-from .replaced import TASK_HEADS
 from .source import FORMAT
 
 PREFIX = "base_model.model"

@@ -15,8 +15,9 @@ from .._model.tree import join, owner
 from .._model.values import placement, values_of
 from .._value.entries import Factors, map_tensors
 from .config import Config
+from .formats import Expert
 from .keys import Contents
-from .names import Expert, Names
+from .names import Names
 
 _ROUTERS = ("gate", "router")  # once linear layers, and now modules with a bare weight
 

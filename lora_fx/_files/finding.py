@@ -2,35 +2,20 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 from torch import Tensor
 
 from .._errors import FileError, OptionError, few
-from .._hooks import Hook
 from .atomic import CONFIG, WEIGHTS, current_config, digest, versions
 from .config import type_problem
+from .formats import FORMATS, Found
 from .reading import Json, Weights, config_bytes, is_dense, open_weights, parse_config
 from .source import Source, own_header
 
 PICKLES = ("adapter_model.bin", "adapter_model.pt")
-# Other tools' names for the weights in a folder, tried after PEFT's.
-WEIGHTS_NAMES: Hook[[], Sequence[str]] = Hook()
-
-
-class Found(NamedTuple):
-    """A weights file, and a way to get a file of the same folder and version if there is one."""
-
-    weights: Path
-    beside: Callable[[str], Path | None]
-
-
-# The first of some files that a remote repository has. Asked with the repository's name, the
-# files' paths in it, the revision and the token.
-DOWNLOAD: Hook[[str, Sequence[str], str | None, str | bool | None], Found] = Hook()
 
 
 def from_state_dict(state: Mapping[str, Tensor]) -> Source:
@@ -50,16 +35,16 @@ def open_source(
     token: str | bool | None = None,
 ) -> Source:
     """Read the adapter in a folder, a file or a repository."""
-    others = [other for answer in WEIGHTS_NAMES.each() for other in answer]
+    others = [other for each in FORMATS for other in each.weights_names]
     names = [filename] if filename else [WEIGHTS, *PICKLES, *others]
     path = Path(os.path.expanduser(name))  # Path.expanduser raises for an unknown user
     try:
         if os.path.exists(path):
             return _read(_on_disk(path / (subfolder or ""), filename, names))
         files = [str(PurePosixPath(subfolder or "", file)) for file in names]
-        found = DOWNLOAD.first(name, files, revision, token) if isinstance(name, str) else None
-        if found is not None:
-            return _read(found)
+        for each in FORMATS if isinstance(name, str) else ():
+            if (found := each.download(str(name), files, revision, token)) is not None:
+                return _read(found)
     except OSError as error:
         raise FileError(f"cannot read {error.filename or name}: {error.strerror}") from error
     raise FileError(f"there is no file or folder {name}, and it is not a hub name (owner/name)")

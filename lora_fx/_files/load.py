@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from .._errors import FileError, OptionError, listing
 from .._layers.rules import rule_of
+from .._libraries import first
 from .._model import fit
 from .._model.describe import describe, prefixes, suffixes
 from .._model.init import ties
 from .._model.parts import entries_of_whole
-from .._model.tree import Modules, as_module, join, owner, unwrap, walk
+from .._model.pipelines import as_module
+from .._model.tree import Modules, join, owner, unwrap, walk
 from .._model.values import tied_to
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Factors, Tied, Tokens, follow, map_tensors, tensors_of
@@ -22,12 +24,13 @@ from .._value.validate import dropout_rate, float_dtype, is_number
 from .config import Config
 from .factors import FactorReader
 from .finding import from_state_dict, open_source
+from .formats import FORMATS, in_peft_spelling
 from .keys import Contents, sort_keys
 from .names import Names, Rename
 from .patterns import first_matches
 from .reading import Json
 from .replaced import ReplacedReader
-from .source import LIVE_ADAPTER, PARTS, Source, in_peft_spelling, own_entries
+from .source import Source, own_entries
 
 
 def load(
@@ -84,7 +87,7 @@ def load(
         _refuse_for("a state dict", filename=filename, subfolder=subfolder, revision=revision)
         stored = from_state_dict(source)
     elif isinstance(source, nn.Module) and (
-        live := LIVE_ADAPTER.first(unwrap(source), model, subfolder)
+        live := first(each.from_live_model(unwrap(source), model, subfolder) for each in FORMATS)
     ):
         _refuse_for("a live model", filename=filename)
         stored, model = live
@@ -93,7 +96,7 @@ def load(
             "expected lx.load(folder, file, hub name or state dict, model), or a PeftModel"
         )
     ignore = [ignore] if isinstance(ignore, str) else ignore
-    sources = PARTS.first(stored, model, component)
+    sources = first(each.by_component(stored, model, component) for each in FORMATS)
     if sources is None:
         stored = in_peft_spelling(stored, dict(walk(model)), component)
         return fitted(stored, model, rename, scaling, ignore, compute_dtype)

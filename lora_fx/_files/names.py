@@ -2,45 +2,17 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from .._errors import OptionError
-from .._hooks import Hook
+from .._libraries import first
 from .._model.fit import Missing
 from .._model.tree import Modules, is_under, owner
 from .._torch.modules import WRAPPED
+from .formats import FORMATS, Expert
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
-
-
-class Expert(NamedTuple):
-    """Where a layer that once stood alone lies in a parameter that stacks every expert."""
-
-    key: str  # the parameter's path
-    number: int
-    part: int  # gate and up are two parts of one expert's rows
-    parts: int
-
-
-class History(Protocol):
-    """How the model's own library has renamed its layers and tensors."""
-
-    def paths(self, old: str) -> Iterable[str]:
-        """What an old path may be called now, the likeliest first."""
-
-    def paths_in_other_models(self, old: str) -> Iterable[str]:
-        """The same, for a path in a model that holds this one or is a part of it."""
-
-    def expert(self, old: str) -> Expert | None:
-        """Where the layer went, if it was one expert's."""
-
-    def pieces(self, old: str) -> list[str]:
-        """The layers that now hold its rows, in order, if it has been cut up."""
-
-
-HISTORY: Hook[[Modules], History] = Hook()
 
 
 def without_wrappers(key: str) -> str:
@@ -61,7 +33,8 @@ class Names:
         self.missing = Missing(modules)
         self.renamed = False
         paths = sorted(map(self._unwrapped, map(self._asked, stored)))
-        self.history = None if all(map(self.exists, paths)) else HISTORY.first(modules)
+        is_current = all(map(self.exists, paths))
+        self.history = None if is_current else first(each.history(modules) for each in FORMATS)
         for path in paths if self.history else ():  # some renames start once they have seen a key
             self._candidates(path)
 

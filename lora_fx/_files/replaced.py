@@ -6,24 +6,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from .._hooks import Hook
 from .._model.describe import prefixes, suffixes
 from .._model.init import token_problem
+from .._model.libraries import LIBRARIES
 from .._model.tree import is_under, join, own_state, owner
 from .._model.values import placement, replacement, tied_to, values_of
 from .._value.entries import Entry, Replacement, Tied, Tokens
-from .config import Config
+from .config import TASK_HEADS, Config
 from .keys import Contents
 from .names import Names
-
-# PEFT saves these for a task whether or not modules_to_save says so.
-TASK_HEADS = {
-    "SEQ_CLS": ("classifier", "score", "pre_classifier"),
-    "TOKEN_CLS": ("classifier", "score"),
-    "QUESTION_ANS": ("qa_outputs",),
-}
-# The layer that gives a model's logits over its vocabulary.
-OUTPUT_HEAD: Hook[[nn.Module], nn.Module] = Hook()
 
 
 class ReplacedReader:
@@ -98,7 +89,9 @@ class ReplacedReader:
             )
 
     def _is_embedding(self, module: nn.Module) -> bool:
-        return isinstance(module, nn.Embedding) or module is OUTPUT_HEAD.first(self.modules[""])
+        return isinstance(module, nn.Embedding) or any(
+            module is library.output_head(self.modules[""]) for library in LIBRARIES
+        )
 
     def _tie(self) -> None:
         """PEFT writes biases and embeddings into the base, so their ties hold. So do those inside

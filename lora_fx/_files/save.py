@@ -4,23 +4,23 @@ import functools
 import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor, nn
 from torch import distributed as dist
+from torch import nn
 
 from .._bind.saving import adapter_of
 from .._distributed.gather import gather, is_distributed
 from .._errors import FileError, LoraWarning, OptionError, listing
-from .._hooks import Hook
+from .._libraries import first
 from .._model.describe import describe
 from .._model.fit import require_fit
-from .._model.tree import as_module, is_spread
+from .._model.pipelines import PIPELINES, as_module
+from .._model.placements import is_spread
 from .._value.adapter import Adapter
 from .._value.entries import Tokens
 from .._value.origin import Origin
@@ -28,6 +28,7 @@ from .atomic import CONFIG, WEIGHTS, copy_config, digest, replace_file, replace_
 from .config import Config
 from .encode import Encoded
 from .finding import PICKLES, is_ours, kept_config_name
+from .formats import FORMATS, OtherFormat
 from .keys import is_finite
 from .reading import MAX_CONFIG_BYTES
 from .uniform import with_one_rank_and_scale
@@ -36,24 +37,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
-class OtherFormat(NamedTuple):
-    """The adapter as one safetensors file, for a library that does not read PEFT's."""
-
-    reader: str
-    name: str
-    tensors: dict[str, Tensor]
-    metadata: dict[str, str]
-    problems: list[str]  # why that library could not run it. With any, no file is written
-
-
-OTHER_FORMAT: Hook[[Encoded], OtherFormat] = Hook()
 _COPY_MARK = "lora_fx_copy"  # in the header of such a file
-# The adapter of a bound object that is no module.
-BOUND_ADAPTER: Hook[[object], object] = Hook()
-# Text files to put beside an adapter, by name, where the folder has none of that name.
-COMPANIONS: Hook[[Origin], Mapping[str, str]] = Hook()
-# Why PEFT cannot run files that are in its format, and that other readers may be able to.
-READER_PROBLEMS: Hook[[Encoded], Sequence[str]] = Hook()
 
 
 def save(
@@ -90,7 +74,10 @@ def save(
         raise OptionError(f"expected the path of a folder, got {type(folder).__name__}")
     is_model = not isinstance(adapter, Adapter)
     shared = isinstance(adapter, nn.Module) and is_spread(adapter)
-    held = adapter_of(adapter) if isinstance(adapter, nn.Module) else BOUND_ADAPTER.first(adapter)
+    if isinstance(adapter, nn.Module):
+        held: object = adapter_of(adapter)
+    else:
+        held = first(each.adapter_to_save(adapter) for each in PIPELINES if each.owns(adapter))
     held = adapter if held is None and not isinstance(adapter, nn.Module) else held
     if not isinstance(held, Adapter):
         raise OptionError(
@@ -123,7 +110,7 @@ def write(encoded: Encoded, folder: Path) -> None:
         raise FileError(listing("not saving what lx.load would refuse", problems))
     metadata = {"format": "pt", "lora_fx": json.dumps(encoded.own | {"config": digest(config)})}
     folder = Path(os.path.expanduser(folder))  # Path.expanduser raises for an unknown user
-    others = OTHER_FORMAT.each(encoded)
+    others = [other for each in FORMATS if (other := each.encode(encoded)) is not None]
     try:
         with writing_to(folder):
             _keep_config_of_pickles(folder)
@@ -139,7 +126,7 @@ def write(encoded: Encoded, folder: Path) -> None:
         if other.problems:
             title = f"saved, and lx.load opens it; but {other.reader} cannot load this adapter"
             warnings.warn(listing(title, other.problems), LoraWarning, stacklevel=3)
-    refused = [*encoded.obstacles, *(p for found in READER_PROBLEMS.each(encoded) for p in found)]
+    refused = [*encoded.obstacles, *(p for each in FORMATS for p in each.problems(encoded))]
     if refused:
         title = "saved, and lx.load opens it; but PEFT will refuse this adapter or run it wrongly"
         warnings.warn(listing(title, refused), LoraWarning, stacklevel=3)
@@ -182,8 +169,8 @@ def _keep_config_of_pickles(folder: Path) -> None:
 
 
 def _write_companions(origin: Origin, folder: Path) -> None:
-    for files in COMPANIONS.each(origin):
-        for name, text in files.items():
+    for each in FORMATS:
+        for name, text in each.companions(origin).items():
             if not os.path.lexists(folder / name):
                 write_text = functools.partial(Path.write_text, data=text, encoding="utf-8")
                 replace_file(folder / name, write_text, like=folder / CONFIG)

@@ -1,15 +1,13 @@
-"""An adapter as it was stored, and the questions that other libraries' adapters raise."""
+"""An adapter as it was stored, before it meets a model."""
 
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._errors import FileError
-from .._hooks import Hook
-from .._model.tree import Modules
 from .reading import Json, parse_object
 
 FORMAT = 1  # of the "lora_fx" entry in the weights' header
@@ -26,21 +24,6 @@ class Source:
     scales: dict[str, float] = field(default_factory=dict)  # by layer, where no config decides
     why_no_config: str = "there is no adapter_config.json"
     root: str = ""  # a first segment of every stored path that the model's own paths lack
-
-
-# The adapter inside another library's model, and the plain model to fit it to. Asked with that
-# library's model, the model that the caller gave, and the adapter's name.
-LIVE_ADAPTER: Hook[[nn.Module, nn.Module | None, str | None], tuple[Source, nn.Module]] = Hook()
-# Another tool's file, respelled as PEFT's. Asked with the model's modules and the component to
-# take. Without modules, names stay as stored and every component is kept.
-DIALECT: Hook[[Source, Modules | None, str | None], Source] = Hook()
-# For a module that stands for several models: the source for each child, in PEFT's spelling.
-# Asked with that module and the component to take.
-PARTS: Hook[[Source, nn.Module, str | None], dict[str, Source]] = Hook()
-
-
-def in_peft_spelling(source: Source, modules: Modules | None, component: str | None) -> Source:
-    return DIALECT.first(source, modules, component) or source
 
 
 def respell(key: str, steps: Iterable[tuple[str, str]]) -> str:

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Self
 
 from torch import nn
 
-from .._bind.bind import ROOT_MIXIN
 from .._bind.binding import Binding
+from .._model.libraries import ModelLibrary
 
 if TYPE_CHECKING:
     _Base = nn.Module
@@ -33,6 +33,6 @@ class Replicable(_Base):
         return replica
 
 
-@ROOT_MIXIN.register
-def _mixin(_: type) -> type:
-    return Replicable
+class DataParallel(ModelLibrary):
+    def root_mixins(self, cls: type) -> list[type]:
+        return [Replicable]

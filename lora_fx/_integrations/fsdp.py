@@ -5,23 +5,18 @@ This file uses their private state. tests/distributed/ pins it, on real processe
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
 
 from .._bind.bound import Bound
-from .._bind.saving import GATHERED_SLOTS
 from .._bind.slots import Slots
-from .._call.engine import AROUND_CALL
-from .._call.view import STAND_IN
 from .._errors import UnsupportedError
 from .._model.copies import alias
-from .._model.merge import WHILE_MERGING
-from .._model.references import SHARED
-from .._model.tree import IS_SHARDED, SLOTS, assign, is_a, join, locate, wrapped_child
-from .._model.values import SETTLE
+from .._model.placements import Placement
+from .._model.tree import SLOTS, assign, is_a, join, locate, wrapped_child
 from .._torch.constant import class_constant
 from .._torch.modules import FSDP1
 
@@ -29,6 +24,65 @@ if TYPE_CHECKING:
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 _RESHARD_HOOK = "_post_backward_hook_state"
+
+
+class Fsdp(Placement):
+    def is_sharded(self, module: nn.Module) -> bool:
+        return FSDP1 in module._modules or _is_fsdp2(module)
+
+    def is_manager(self, cls: type) -> bool:
+        return cls.__module__.startswith("torch.distributed.") and not issubclass(cls, nn.Module)
+
+    def settle(self, model: nn.Module) -> None:
+        """A forward leaves FSDP2's root gathered, with other Parameter objects in place."""
+        for module in filter(_is_fsdp2, model.modules()):
+            cast("FSDPModule", module).reshard()
+
+    def gathered_slots(self, wrapper: nn.Module, bound: nn.Module) -> dict[str, Tensor] | None:
+        """Gathers one FSDP unit at a time."""
+        units = _fsdp1_units(wrapper)
+        if not units:
+            return None
+        found: dict[int, dict[str, Tensor]] = {}
+        for unit in units:
+            if own := [m for m in _members(unit.module) if isinstance(m, Slots)]:
+                with type(unit).summon_full_params(unit, recurse=False, writeback=False):
+                    for slots in own:
+                        found[id(slots)] = {
+                            n: getattr(slots, n).detach().clone() for n in slots.fields
+                        }
+        return {
+            join(path, SLOTS, name): tensor
+            for path in cast(Bound, bound)._lora_fx_below
+            for name, tensor in found.get(id(locate(bound, join(path, SLOTS))), {}).items()
+        }
+
+    def while_merging(
+        self, model: nn.Module, merged: nn.Module, changed: list[Tensor]
+    ) -> AbstractContextManager[None]:
+        if _fsdp1_units(model):
+            raise UnsupportedError(
+                "merge into the plain model, before FSDP wraps it (FSDP2 is fine)"
+            )
+        return (
+            _sharded_again(model, merged) if any(map(_is_fsdp2, model.modules())) else nullcontext()
+        )
+
+    def stand_in(self, wrapper: nn.Module, inside: Callable[[], nn.Module]) -> nn.Module | None:
+        """FSDP and DDP keep a step's state on the wrapper, so this shares its dict."""
+        name = wrapped_child(wrapper)
+        if name == FSDP1:
+            # FSDP sets itself up around the first object called, which must be the real one.
+            cast("FullyShardedDataParallel", wrapper).check_is_root()
+        elif not is_a(wrapper, "torch", "DistributedDataParallel"):
+            return None
+        stand_in = alias(wrapper, _stand_in_class(cast(type, type(wrapper)), name))
+        object.__setattr__(stand_in, "_lora_fx_inside", inside)
+        return stand_in
+
+    def before_call(self, model: nn.Module) -> Callable[[], None] | None:
+        _refuse_split_ties(model)
+        return _keep_marks(model)
 
 
 def _fsdp1_units(model: nn.Module) -> "list[FullyShardedDataParallel]":
@@ -44,40 +98,7 @@ def _is_fsdp2_class(cls: type) -> bool:
     return any(parent.__name__ == "FSDPModule" for parent in cls.__mro__)
 
 
-@IS_SHARDED.register
-def _is_unit(module: nn.Module) -> bool | None:
-    return FSDP1 in module._modules or _is_fsdp2(module) or None
-
-
-@SHARED.register
-def _is_wrapper_state(cls: type) -> bool | None:
-    return (
-        cls.__module__.startswith("torch.distributed.") and not issubclass(cls, nn.Module)
-    ) or None
-
-
-@SETTLE.register
-def _reshard(model: nn.Module) -> None:
-    """A forward leaves FSDP2's root gathered, with other Parameter objects in place."""
-    for module in filter(_is_fsdp2, model.modules()):
-        cast("FSDPModule", module).reshard()
-
-
 # Calling.
-
-
-@STAND_IN.register
-def _stand_in(wrapper: nn.Module, inside: Callable[[], nn.Module]) -> nn.Module | None:
-    """FSDP and DDP keep the state of a step on the wrapper, so this shares its attribute dict."""
-    name = wrapped_child(wrapper)
-    if name == FSDP1:
-        # FSDP sets itself up around the object that is called first, which must be the real one.
-        cast("FullyShardedDataParallel", wrapper).check_is_root()
-    elif not is_a(wrapper, "torch", "DistributedDataParallel"):
-        return None
-    stand_in = alias(wrapper, _stand_in_class(cast(type, type(wrapper)), name))
-    object.__setattr__(stand_in, "_lora_fx_inside", inside)
-    return stand_in
 
 
 @functools.cache
@@ -86,7 +107,6 @@ def _stand_in_class(cls: type, name: str) -> type[nn.Module]:
     return type(cls.__name__, (cls,), {"__slots__": ("_lora_fx_inside",), name: inside})
 
 
-@AROUND_CALL.register
 def _refuse_split_ties(model: nn.Module) -> None:
     """Each FSDP unit flattens a copy of its own, so the two would train apart."""
     binding = vars(model).get("_lora_fx_binding")
@@ -107,7 +127,6 @@ def _refuse_split_ties(model: nn.Module) -> None:
             )
 
 
-@AROUND_CALL.register
 def _keep_marks(model: nn.Module) -> Callable[[], None] | None:
     """Undo what a call that needs no gradient from a frozen FSDP unit does to the unit.
 
@@ -133,28 +152,6 @@ def _keep_marks(model: nn.Module) -> Callable[[], None] | None:
     return restore if marks else None
 
 
-# Saving.
-
-
-@GATHERED_SLOTS.register
-def _gathered_slots(module: nn.Module, bound: Bound) -> dict[str, Tensor] | None:
-    """Gathers one FSDP unit at a time."""
-    units = _fsdp1_units(module)
-    if not units:
-        return None
-    found: dict[int, dict[str, Tensor]] = {}
-    for unit in units:
-        if own := [m for m in _members(unit.module) if isinstance(m, Slots)]:
-            with type(unit).summon_full_params(unit, recurse=False, writeback=False):
-                for slots in own:
-                    found[id(slots)] = {n: getattr(slots, n).detach().clone() for n in slots.fields}
-    return {
-        join(path, SLOTS, name): tensor
-        for path in bound._lora_fx_below
-        for name, tensor in found.get(id(locate(bound, join(path, SLOTS))), {}).items()
-    }
-
-
 def _members(module: nn.Module) -> list[nn.Module]:
     """The modules of one FSDP unit: those below it, down to the next units."""
     if FSDP1 in module._modules:
@@ -163,13 +160,6 @@ def _members(module: nn.Module) -> list[nn.Module]:
 
 
 # Merging.
-
-
-@WHILE_MERGING.register
-def _merging(model: nn.Module, merged: nn.Module, _: object) -> AbstractContextManager[None] | None:
-    if _fsdp1_units(model):
-        raise UnsupportedError("merge into the plain model, before FSDP wraps it (FSDP2 is fine)")
-    return _sharded_again(model, merged) if any(map(_is_fsdp2, model.modules())) else None
 
 
 @contextmanager

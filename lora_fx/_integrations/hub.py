@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from .._errors import FileError, few, require
-from .._files.finding import DOWNLOAD, Found
-from .._files.save import COMPANIONS
+from .._files.formats import FileFormat, Found
 from .._value.origin import Origin
 
 CARD = "README.md"
@@ -24,25 +23,41 @@ Load it with `lora_fx.load(name, model)`.
 """
 
 
-@DOWNLOAD.register
-def _download(
-    name: str, files: Sequence[str], revision: str | None, token: str | bool | None
-) -> Found | None:
-    if not re.fullmatch(f"{_NAME}/{_NAME}", name) or name.endswith((".safetensors", ".bin", ".pt")):
-        return None
-    for file in files:
-        if (weights := _fetch(name, file, revision, token)) is not None:
-            break
-    else:
-        raise FileError(
-            f"{name!r} is not a folder, and on the hub it has no {few(files)}: "
-            "pass filename= or subfolder= to say where its weights are"
+class Hub(FileFormat):
+    def download(
+        self, name: str, files: Sequence[str], revision: str | None, token: str | bool | None
+    ) -> Found | None:
+        if not re.fullmatch(f"{_NAME}/{_NAME}", name) or name.endswith(
+            (".safetensors", ".bin", ".pt")
+        ):
+            return None
+        for file in files:
+            if (weights := _fetch(name, file, revision, token)) is not None:
+                break
+        else:
+            raise FileError(
+                f"{name!r} is not a folder, and on the hub it has no {few(files)}: "
+                "pass filename= or subfolder= to say where its weights are"
+            )
+        # The cache keeps a file at snapshots/<commit>/<its path>. Asking for the branch again could
+        # give the config of a later push.
+        inside = PurePosixPath(file)
+        commit = weights.parents[len(inside.parts) - 1].name
+        return Found(
+            weights, lambda other: _fetch(name, str(inside.with_name(other)), commit, token)
         )
-    # The cache keeps a file at snapshots/<commit>/<its path>. Asking for the branch again could
-    # give the config of a later push.
-    inside = PurePosixPath(file)
-    commit = weights.parents[len(inside.parts) - 1].name
-    return Found(weights, lambda other: _fetch(name, str(inside.with_name(other)), commit, token))
+
+    def companions(self, origin: Origin) -> dict[str, str]:
+        """The card by which the hub lists an adapter under its base."""
+        if origin.base is None:
+            return {}
+        fields = ["library_name: peft", "tags:", "- lora"]
+        # The hub refuses an upload whose base_model is a local path.
+        if re.fullmatch(f"({_NAME}/)?{_NAME}", origin.base) and not os.path.exists(origin.base):
+            fields.insert(
+                0, f"base_model: {json.dumps(origin.base)}"
+            )  # JSON's quoting is YAML's too
+        return {CARD: _CARD.format(fields="\n".join(fields))}
 
 
 def _fetch(name: str, file: str, revision: str | None, token: str | bool | None) -> Path | None:
@@ -86,15 +101,3 @@ def _reason(error: BaseException) -> str:
     if status >= 500:
         return f"it has an outage (HTTP {status}); try again later"
     return f"the request failed with {type(error).__name__}: {str(error).strip()!r:.300}"
-
-
-@COMPANIONS.register
-def _card(origin: Origin) -> dict[str, str] | None:
-    """The card by which the hub lists an adapter under its base."""
-    if origin.base is None:
-        return None
-    fields = ["library_name: peft", "tags:", "- lora"]
-    # The hub refuses an upload whose base_model is a local path.
-    if re.fullmatch(f"({_NAME}/)?{_NAME}", origin.base) and not os.path.exists(origin.base):
-        fields.insert(0, f"base_model: {json.dumps(origin.base)}")  # JSON's quoting is YAML's too
-    return {CARD: _CARD.format(fields="\n".join(fields))}

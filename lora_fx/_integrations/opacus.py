@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .._bind.slots import HOOK_REFUSAL
 from .._errors import require
-from .._training.privacy import Stage, poisson_batch, privacy_spent
+from .._model.libraries import ModelLibrary
 
 
-@poisson_batch.register
-def _poisson_batch(dataset_size: int, rate: float, generator: torch.Generator) -> list[int]:
+def poisson_batch(dataset_size: int, rate: float, generator: torch.Generator) -> list[int]:
     samplers = require("opacus.utils.uniform_sampler", "privacy", "Poisson sampling")
     sampler = samplers.UniformWithReplacementSampler(
         num_samples=dataset_size, sample_rate=rate, generator=generator, steps=1
@@ -21,19 +19,19 @@ def _poisson_batch(dataset_size: int, rate: float, generator: torch.Generator) -
     return list(indices)
 
 
-@privacy_spent.register
-def _privacy_spent(history: Sequence[Stage], delta: float) -> float:
+def privacy_spent(history: Sequence[tuple[float, float, int]], delta: float) -> float:
+    """Epsilon after these stages. Each is a noise multiplier, a sampling rate and its steps."""
     accountant = require("opacus.accountants", "privacy", "privacy accounting").RDPAccountant()
-    accountant.history = list(history)  # it keeps the same three fields for each stage
+    accountant.history = list(history)
     return float(accountant.get_epsilon(delta))
 
 
-@HOOK_REFUSAL.register
-def _refuse_grad_sample_hook(hook: Callable[..., object]) -> str | None:
-    if not str(getattr(hook, "__module__", "")).startswith("opacus."):
-        return None
-    return (
-        "Opacus takes per-example gradients from the input and output of each module that it "
-        "trains, and an adapter's factors are no such module. Train with lx.PrivateTraining, "
-        "which uses Opacus's sampler and accountant, or call lx.per_example_grads"
-    )
+class Opacus(ModelLibrary):
+    def hook_refusal(self, hook: Callable[..., object]) -> str | None:
+        if not str(getattr(hook, "__module__", "")).startswith("opacus."):
+            return None
+        return (
+            "Opacus takes per-example gradients from the input and output of each module that it "
+            "trains, and an adapter's factors are no such module. Train with lx.PrivateTraining, "
+            "which uses Opacus's sampler and accountant, or call lx.per_example_grads"
+        )

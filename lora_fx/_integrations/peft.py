@@ -8,11 +8,11 @@ from torch import nn
 from .._errors import FileError
 from .._files.config import type_problem
 from .._files.encode import Encoded
-from .._files.save import READER_PROBLEMS
-from .._files.source import LIVE_ADAPTER, Source
+from .._files.formats import FileFormat
+from .._files.source import Source
 from .._model.describe import suffixes
+from .._model.libraries import ModelLibrary
 from .._model.owned import owned_copy
-from .._model.targets import FOREIGN_WRAPPER
 from .._model.tree import is_a, walk
 from .._value.entries import Tokens
 
@@ -27,7 +27,60 @@ _BANNED_IN_MAMBAS = ("out_proj", "conv1d")
 _WRAPPERS = {"BaseTunerLayer": "base_layer", "AuxiliaryTrainingWrapper": "original_module"}
 
 
-@READER_PROBLEMS.register
+class PeftLayers(ModelLibrary):
+    def foreign_wrapper(self, module: nn.Module) -> str | None:
+        if not any(is_a(module, "peft", cls) for cls in _WRAPPERS):
+            return None
+        return (
+            "PEFT has wrapped this layer; use the PeftModel's unload(), or load the base model anew"
+        )
+
+
+class PeftAdapters(FileFormat):
+    def problems(self, encoded: Encoded) -> list[str]:
+        return [*_banned(encoded), *_misplaced(encoded), *_transposed(encoded)]
+
+    def from_live_model(
+        self, source: nn.Module, model: nn.Module | None, name: str | None
+    ) -> tuple[Source, nn.Module] | None:
+        if not is_a(source, "peft", "PeftModel"):
+            return None
+        import peft
+
+        wrapped = cast("PeftModel", source)
+        names = [name] if name else wrapped.active_adapters
+        if len(names) != 1 or names[0] not in wrapped.peft_config:
+            raise FileError(
+                f"pass subfolder= one of the PeftModel's adapters: {[*wrapped.peft_config]}"
+            )
+        (name,), base = names, wrapped.get_base_model()
+        config = {k: _plain(v) for k, v in wrapped.peft_config[name].to_dict().items()}
+        if problem := type_problem(config):
+            raise FileError(f"the PeftModel {problem}")
+        config["peft_version"] = peft.__version__
+        layers = {
+            p: cast("LoraLayer", m) for p, m in walk(base) if name in getattr(m, "lora_dropout", ())
+        }
+        if model is None or any(
+            is_a(module, "peft", "BaseTunerLayer") for module in model.modules()
+        ):
+            if any(layer.merged for layer in layers.values()):
+                raise FileError("the PeftModel is merged: call its unmerge_adapter() first")
+            model, config["init_lora_weights"] = (
+                _unloaded(base),
+                True,
+            )  # PiSSA has changed this base
+        is_text = getattr(base, "main_input_name", None) == "input_ids"
+        tensors = peft.get_peft_model_state_dict(
+            wrapped, adapter_name=name, save_embedding_layers=is_text
+        )
+        scales = {
+            path: layer.scaling[name] for path, layer in layers.items()
+        }  # set_scale edits these
+        copies = {key: tensor.detach().clone() for key, tensor in tensors.items()}
+        return Source("the PeftModel", copies, config, scales=scales), model
+
+
 def _banned(encoded: Encoded) -> list[str]:
     family = encoded.origin.family
     return [
@@ -37,7 +90,6 @@ def _banned(encoded: Encoded) -> list[str]:
     ]
 
 
-@READER_PROBLEMS.register
 def _misplaced(encoded: Encoded) -> list[str]:
     """PEFT swaps a module at one path, and finds all but low-rank layers by their paths' ends."""
     by_ending = {*encoded.whole, *(k for k, e in encoded.entries.items() if isinstance(e, Tokens))}
@@ -52,7 +104,6 @@ def _misplaced(encoded: Encoded) -> list[str]:
     ]
 
 
-@READER_PROBLEMS.register
 def _transposed(encoded: Encoded) -> list[str]:
     """PEFT has one `fan_in_fan_out`, which it corrects for each layer except this kind."""
     return [
@@ -60,48 +111,6 @@ def _transposed(encoded: Encoded) -> list[str]:
         for key, site in encoded.sites.items()
         if site.kind == "attention_out" and encoded.config["fan_in_fan_out"]
     ]
-
-
-@FOREIGN_WRAPPER.register
-def _wrapped(module: nn.Module) -> str | None:
-    if not any(is_a(module, "peft", cls) for cls in _WRAPPERS):
-        return None
-    return "PEFT has wrapped this layer; use the PeftModel's unload(), or load the base model anew"
-
-
-@LIVE_ADAPTER.register
-def _from_peft(
-    source: nn.Module, model: nn.Module | None, name: str | None
-) -> tuple[Source, nn.Module] | None:
-    if not is_a(source, "peft", "PeftModel"):
-        return None
-    import peft
-
-    wrapped = cast("PeftModel", source)
-    names = [name] if name else wrapped.active_adapters
-    if len(names) != 1 or names[0] not in wrapped.peft_config:
-        raise FileError(
-            f"pass subfolder= one of the PeftModel's adapters: {[*wrapped.peft_config]}"
-        )
-    (name,), base = names, wrapped.get_base_model()
-    config = {k: _plain(v) for k, v in wrapped.peft_config[name].to_dict().items()}
-    if problem := type_problem(config):
-        raise FileError(f"the PeftModel {problem}")
-    config["peft_version"] = peft.__version__
-    layers = {
-        p: cast("LoraLayer", m) for p, m in walk(base) if name in getattr(m, "lora_dropout", ())
-    }
-    if model is None or any(is_a(module, "peft", "BaseTunerLayer") for module in model.modules()):
-        if any(layer.merged for layer in layers.values()):
-            raise FileError("the PeftModel is merged: call its unmerge_adapter() first")
-        model, config["init_lora_weights"] = _unloaded(base), True  # PiSSA has changed this base
-    is_text = getattr(base, "main_input_name", None) == "input_ids"
-    tensors = peft.get_peft_model_state_dict(
-        wrapped, adapter_name=name, save_embedding_layers=is_text
-    )
-    scales = {path: layer.scaling[name] for path, layer in layers.items()}  # set_scale edits these
-    copies = {key: tensor.detach().clone() for key, tensor in tensors.items()}
-    return Source("the PeftModel", copies, config, scales=scales), model
 
 
 def _plain(value: object) -> object:

@@ -14,13 +14,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from .._bind.bind import INNER_MIXIN, ROOT_MIXIN
 from .._bind.bound import Bound
+from .._bind.merge import merge
 from .._bind.saving import outside_adapter
 from .._errors import FileError, MismatchError, UnsupportedError, listing
 from .._files.atomic import CONFIG, replace_file, writing_to
 from .._layers.quantized import is_quantized
-from .._model.merge import merge
+from .._model.libraries import ModelLibrary
 from .._model.tree import SLOTS, is_subclass
 from .._value.adapter import as_adapter
 
@@ -111,12 +111,10 @@ class BoundPart:
         )
 
 
-@ROOT_MIXIN.register
-def _root_mixin(cls: type) -> type | None:
-    is_model = is_subclass(cls, "sentence_transformers", "BaseModel")
-    return BoundEncoder if is_model else _inner_mixin(cls)
+class SentenceTransformers(ModelLibrary):
+    def root_mixins(self, cls: type) -> list[type]:
+        is_model = is_subclass(cls, "sentence_transformers", "BaseModel")
+        return [BoundEncoder] if is_model else self.inner_mixins(cls)
 
-
-@INNER_MIXIN.register
-def _inner_mixin(cls: type) -> type | None:
-    return BoundPart if is_subclass(cls, "sentence_transformers", "Module") else None
+    def inner_mixins(self, cls: type) -> list[type]:
+        return [BoundPart] if is_subclass(cls, "sentence_transformers", "Module") else []

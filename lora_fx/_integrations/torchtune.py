@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FileError
-from .._files.source import DIALECT, Source, respell
+from .._files.formats import FileFormat
+from .._files.source import Source, respell
 from .._model.tree import Modules
 
 _SPELLINGS = (
@@ -28,16 +29,18 @@ _TO_TRANSFORMERS = (
 _INTERLEAVED = {"llama": True, "mistral": True, "gemma": True, "gemma2": True, "qwen2": False}
 
 
-@DIALECT.register
-def _torchtune(source: Source, modules: Modules | None, _component: str | None) -> Source | None:
-    if any(key.endswith(".lora_a.weight") for key in source.tensors):
-        return _native(source, modules)
-    magnitudes = [key for key in source.tensors if key.endswith("_proj.lora_magnitude_vector")]
-    if modules and magnitudes and source.config is not None and "use_dora" not in source.config:
-        # torchtune's export reorders the rows of B but not the magnitudes that go with them.
-        fixed = {key: _reordered(key, source.tensors[key], modules[""]) for key in magnitudes}
-        return replace(source, tensors=source.tensors | fixed)
-    return None
+class Torchtune(FileFormat):
+    def respelled(
+        self, source: Source, modules: Modules | None, component: str | None
+    ) -> Source | None:
+        if any(key.endswith(".lora_a.weight") for key in source.tensors):
+            return _native(source, modules)
+        magnitudes = [key for key in source.tensors if key.endswith("_proj.lora_magnitude_vector")]
+        if modules and magnitudes and source.config is not None and "use_dora" not in source.config:
+            # torchtune's export reorders the rows of B but not the magnitudes that go with them.
+            fixed = {key: _reordered(key, source.tensors[key], modules[""]) for key in magnitudes}
+            return replace(source, tensors=source.tensors | fixed)
+        return None
 
 
 def _native(source: Source, modules: Modules | None) -> Source:

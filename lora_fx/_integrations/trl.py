@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import nn
 
-from .._bind.bind import ROOT_MIXIN
 from .._bind.bound import Bound
 from .._bind.reference import reference
 from .._bind.weights import merged_parameters
 from .._errors import UnsupportedError
+from .._model.libraries import ModelLibrary
 from .._model.tree import is_subclass
 
 if TYPE_CHECKING:
@@ -77,6 +77,6 @@ def _require_usable_options(trainer: "Trainer") -> None:
         )
 
 
-@ROOT_MIXIN.register
-def _mixin(cls: type) -> type | None:
-    return InTrl if is_subclass(cls, "transformers", "PreTrainedModel") else None
+class Trl(ModelLibrary):
+    def root_mixins(self, cls: type) -> list[type]:
+        return [InTrl] if is_subclass(cls, "transformers", "PreTrainedModel") else []

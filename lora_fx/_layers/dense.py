@@ -6,14 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._hooks import Hook
 from .._value.entries import Entry, Factors, Tokens
 from .lowrank import ungrouped
 from .matmul import per_span, project
 from .rules import Rule
-
-# Whether a module stores its stacks of experts as (expert, in, out).
-HAS_TRANSPOSED_EXPERTS: Hook[[nn.Module], bool] = Hook()
 
 
 def folded(
@@ -79,8 +75,11 @@ def merged_matrix(matrix: Tensor, f: Factors) -> Tensor:
 
 
 def stored_transposed(module: nn.Module, parameter: Tensor) -> bool:
-    """Whether `parameter` is a stack of experts that is stored as (expert, in, out)."""
-    return parameter.ndim == 3 and bool(HAS_TRANSPOSED_EXPERTS.first(module))
+    """Whether `parameter` is a stack of experts that is stored as (expert, in, out).
+
+    A module of any library says so with `is_transposed`, as gpt-oss's experts do.
+    """
+    return parameter.ndim == 3 and bool(getattr(module, "is_transposed", False))
 
 
 def merged_parameter(module: nn.Module, parameter: Tensor, f: Factors) -> Tensor:

@@ -1,4 +1,4 @@
-"""Packed weights. What each quantizer's look like is in `_integrations/`, behind these hooks."""
+"""Packed weights. Each `Quantizer` knows what its own look like."""
 
 import functools
 from collections.abc import Callable
@@ -8,36 +8,28 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._errors import UnsupportedError
-from .._hooks import Hook
+from .._libraries import first
 from .._torch.tensors import is_transformed
 from .matmul import Context, apply
+from .quantizer import QUANTIZERS
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INDICES = (torch.bool, torch.int64)  # of masks and lookup tables, never of packed weights
 
-# Dynamo traces the answers to these four.
-IS_PACKED: Hook[[Tensor], bool] = Hook()
-# The values of a packed weight of this module.
-UNPACKED: Hook[[nn.Module, Tensor], Tensor] = Hook()
-# Whether `F.linear` on this weight would keep an unpacked copy of it for backward.
-SAVES_UNPACKED: Hook[[Tensor], bool] = Hook()
-# Whether this weight is now in a form for inference, whose product has no backward.
-LACKS_BACKWARD: Hook[[Tensor], bool] = Hook()
-# Whether this layer may put its weight in such a form.
-MAY_DROP_BACKWARD: Hook[[nn.Module], bool] = Hook()
-# Whether layers of this class are quantized, though no tensor of theirs may show it.
-IS_QUANTIZED_CLASS: Hook[[type], bool] = Hook()
+
+def _is_packed(weight: Tensor) -> bool:
+    return any(quantizer.is_packed(weight) for quantizer in QUANTIZERS)
 
 
 def is_quantized(weight: Tensor) -> bool:
-    if IS_PACKED.first(weight):
+    if _is_packed(weight):
         return True
     return isinstance(weight, nn.Parameter) and weight.dtype not in _FLOATS
 
 
 def is_quantized_layer(module: nn.Module) -> bool:
     """Whether the module itself, not a child of it, computes with quantized weights."""
-    if IS_QUANTIZED_CLASS.first(type(module)) or is_quantized_linear(module):
+    if any(q.is_quantized_class(type(module)) for q in QUANTIZERS) or is_quantized_linear(module):
         return True
     if module._modules:  # a block's integer buffers are tables of indices
         return any(map(is_quantized, module.parameters(recurse=False)))
@@ -58,12 +50,12 @@ def _has_packed_tensor(module: nn.Module) -> bool:
 def _looks_packed(tensor: Tensor) -> bool:
     """A matrix or a stack of them, of narrow numbers. Attention masks in bytes have four axes."""
     is_narrow = tensor.dtype not in _FLOATS + _INDICES and not tensor.is_complex()
-    return bool(IS_PACKED.first(tensor)) or (is_narrow and tensor.ndim in (2, 3))
+    return _is_packed(tensor) or (is_narrow and tensor.ndim in (2, 3))
 
 
 def dequantized(module: nn.Module, weight: Tensor) -> Tensor:
     """The weight's values in floating point."""
-    values = UNPACKED.first(module, weight)
+    values = first([quantizer.unpacked(module, weight) for quantizer in QUANTIZERS])
     if values is None and weight.dtype not in _FLOATS:
         raise UnsupportedError(
             f"cannot read the {weight.dtype} weight of a {type(module).__name__} as a matrix; "
@@ -74,16 +66,16 @@ def dequantized(module: nn.Module, weight: Tensor) -> Tensor:
 
 def saves_unpacked_weight(module: nn.Module) -> bool:
     weight = module._parameters.get("weight") if isinstance(module, nn.Linear) else None
-    return weight is not None and bool(SAVES_UNPACKED.first(weight))
+    return weight is not None and any(q.saves_unpacked(weight) for q in QUANTIZERS)
 
 
 def lacks_backward(module: nn.Module) -> bool:
     weight = module._parameters.get("weight")
-    return weight is not None and bool(LACKS_BACKWARD.first(weight))
+    return weight is not None and any(q.lacks_backward(weight) for q in QUANTIZERS)
 
 
 def may_need_our_backward(module: nn.Module) -> bool:
-    return saves_unpacked_weight(module) or bool(MAY_DROP_BACKWARD.first(module))
+    return saves_unpacked_weight(module) or any(q.may_drop_backward(module) for q in QUANTIZERS)
 
 
 def lean_linear(module: nn.Linear, x: Tensor) -> Tensor:

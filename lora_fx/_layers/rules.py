@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._errors import OptionError, UnsupportedError
-from .._hooks import Hook
+from .._libraries import first
 from .._torch.constant import class_constant
 from .matmul import cast, per_span, project
 from .quantized import dequantized, is_quantized_linear
@@ -204,8 +204,8 @@ _RULES: dict[type, Rule] = {
     nn.Conv3d: Convolution(3, F.conv3d),
     nn.MultiheadAttention: Attention(),
 }
-# The rule for exactly this class of another library, which cannot be imported to register it.
-LIBRARY_RULE: Hook[[type], Rule] = Hook()
+# Rules for classes that cannot be imported to register them, by their package and their name.
+LIBRARY_RULES: dict[tuple[str, str], Rule] = {}  # filled by _integrations/__init__.py
 ON_REGISTER: list[Callable[[], None]] = []  # caches to clear
 
 
@@ -235,12 +235,20 @@ def register(cls: type[nn.Module], rule: Rule) -> None:
         clear()
 
 
+def _library_rule(cls: type) -> Rule | None:
+    return first(
+        rule
+        for (package, name), rule in LIBRARY_RULES.items()
+        if name == cls.__name__ and f"{cls.__module__}.".startswith(f"{package}.")
+    )
+
+
 @class_constant
 def find_rule(cls: type) -> tuple[Rule | None, bool]:
     """The rule for a class, and whether the class still has the forward that the rule knows."""
     cls = getattr(cls, "_lora_fx_class", cls)
     for parent in cls.__mro__:
-        rule = _RULES.get(parent) or LIBRARY_RULE.first(parent)
+        rule = _RULES.get(parent) or _library_rule(parent)
         if rule is not None:
             return rule, getattr(cls, "forward", None) is getattr(parent, "forward", None)
     return None, False

@@ -12,8 +12,8 @@ from torch import Tensor
 from .._call.routing import require_in_range
 from .._errors import OptionError, RowError, UnsupportedError, suggest
 from .._model.init import init
+from .._model.pipelines import as_module
 from .._model.targets import ALL_LINEAR, Targets
-from .._model.tree import as_module
 from .._torch.static import keep_static
 from .._torch.tensors import assert_in_graph, is_transformed
 from .._value.adapter import Adapter

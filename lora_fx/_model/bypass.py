@@ -1,25 +1,24 @@
-"""Parents that compute with a copy of a child's weight, which no reference shows."""
-
-from collections.abc import Callable
+"""Parents that would not use an adapted child, though no reference shows it."""
 
 from torch import nn
 
-from .._hooks import Hook
+from .._libraries import first
 from .._torch.constant import class_constant
-
-# For a class of parent that can do so: a function of the parent and a child's name. It says why
-# that child is passed over at present, and the way out, or gives None.
-BYPASS_CHECK: Hook[[type], Callable[[nn.Module, str], str | None]] = Hook()
+from .libraries import LIBRARIES
 
 
 @class_constant
-def _has_check(cls: type) -> bool:
-    return BYPASS_CHECK.first(cls) is not None
+def can_bypass(cls: type) -> bool:
+    return any(library.can_bypass(cls) for library in LIBRARIES)
 
 
 def bypass_of(parent: nn.Module | None, name: str) -> str | None:
-    """Why the parent would not use its child `name`, if that is known."""
-    if parent is None or not _has_check(type(parent)):
+    """Why the parent computes with a copy of the weight of its child `name`, if it does."""
+    if parent is None or not can_bypass(type(parent)):
         return None
-    check = BYPASS_CHECK.first(type(parent))
-    return None if check is None else check(parent, name)
+    return first([library.bypass(parent, name) for library in LIBRARIES])
+
+
+def foreign_wrapper(module: nn.Module) -> str | None:
+    """If another adapter library has put this module in place of a layer: how to undo that."""
+    return first([library.foreign_wrapper(module) for library in LIBRARIES])

@@ -6,15 +6,14 @@ from dataclasses import replace
 
 from torch import nn
 
-from .._hooks import Hook
 from .._layers.rules import rule_of
+from .._libraries import first
 from .._value.entries import Entry, Replacement, untied
 from .._value.origin import Origin, Site
 from .fresh import fresh_tensors, left_out
+from .libraries import LIBRARIES
 from .tree import owner, unwrap, walk
 
-# What a model's own library says of it as a whole: its name, class, family, task and heads.
-IDENTITY: Hook[[nn.Module], Origin] = Hook()
 _STANDARD = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)
 
 
@@ -41,7 +40,7 @@ def describe(model: nn.Module, entries: Mapping[str, Entry], full: Iterable[str]
     places = Counter(id(child) for m in model.modules() for child in m._modules.values())
     unsaved = left_out(fresh_tensors(modules), entries)
     return replace(
-        IDENTITY.first(unwrap(model)) or Origin(),
+        first(library.identity(unwrap(model)) for library in LIBRARIES) or Origin(),
         sites=sites,
         full=whole,
         lookalikes=tuple(lookalikes),

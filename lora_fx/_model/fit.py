@@ -9,7 +9,7 @@ from .._errors import MismatchError, listing, suggest
 from .._layers.dense import stored_transposed
 from .._layers.rules import Rule, rule_of
 from .._value.entries import Entry, Factors, Replacement, Tokens, untied
-from .targets import FOREIGN_WRAPPER
+from .bypass import foreign_wrapper
 from .tree import Modules, owner, walk
 
 TITLE = "the adapter does not fit this model"
@@ -48,7 +48,7 @@ def misfit(
     """Why `entry` cannot go on a module, or on its tensor `name`. `slots` counts a bank's axis."""
     if name:
         return _tensor_misfit(module, name, entry, slots)
-    if rule is None and (wrapped := FOREIGN_WRAPPER.first(module)):
+    if rule is None and (wrapped := foreign_wrapper(module)):
         return wrapped
     if rule is None or isinstance(entry, Replacement):
         return f"{type(entry).__name__} cannot go on a {type(module).__name__}"

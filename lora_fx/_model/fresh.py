@@ -2,17 +2,10 @@
 
 from collections.abc import Mapping
 
-from torch import nn
-
-from .._hooks import Hook
+from .._libraries import first
 from .._value.entries import Entry, Replacement, Tokens, untied
+from .libraries import LIBRARIES, Fresh
 from .tree import Modules, is_under, join
-
-# By a tensor's path: the rows that are new, or None if all of it is.
-Fresh = dict[str, range | None]
-
-# For a model that its library has loaded: the tensors that it made up, or that were added since.
-FRESH: Hook[[nn.Module], Fresh] = Hook()
 
 
 def fresh_tensors(modules: Modules) -> Fresh:
@@ -21,7 +14,7 @@ def fresh_tensors(modules: Modules) -> Fresh:
     for path, module in modules.items():
         if any(is_under(path, root) for root in answered):
             continue
-        if (own := FRESH.first(module)) is not None:
+        if (own := first(library.fresh_tensors(module) for library in LIBRARIES)) is not None:
             answered.append(path)
             found |= {join(path, key): rows for key, rows in own.items()}
     return found

@@ -10,25 +10,25 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import LoraWarning, OptionError, TargetError, UnsupportedError
-from .._hooks import Hook
 from .._layers.dense import row_norms, stored_transposed
 from .._layers.quantized import is_quantized
 from .._layers.rules import rule_of
+from .._libraries import first
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Factors, Tied, Tokens
 from .._value.validate import dropout_rate, float_dtype, is_number, positive_int
 from .describe import describe
 from .experts import expert_stacks
 from .fit import require_fit
+from .libraries import LIBRARIES
+from .pipelines import as_module
 from .targets import ALL_LINEAR, Targets, layer_targets, matching
-from .tree import Modules, as_module, ends_with, is_under, join, own_state, owner, unwrap, walk
+from .tree import Modules, ends_with, is_under, join, own_state, owner, unwrap, walk
 from .values import placement, replacement, tied_to, values_of
 
 T = TypeVar("T")
 TokenIds = Sequence[int] | Mapping[str, Sequence[int]]
 
-# The embedding that a library's model takes its main input through.
-INPUT_EMBEDDING: Hook[[nn.Module], nn.Module] = Hook()
 
 # The models that each warning has been given for.
 _WARNED_UNFROZEN: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -218,7 +218,7 @@ def _replacements(
     modules: Modules, whole: list[str], bias: str, layers: list[str], taken: dict[str, Entry]
 ) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
-    first: dict[tuple[int, str | None], str] = {}
+    holders: dict[tuple[int, str | None], str] = {}
     seen: set[tuple[int, str]] = set()
     for path, module in modules.items():
         root = next((root for root in whole if is_under(path, root)), None)
@@ -233,8 +233,8 @@ def _replacements(
                 raise TargetError(f"{key!r} is in both parameters= and full=; choose one")
             if is_quantized(tensor):
                 raise TargetError(f"{key!r} is quantized, so it cannot be trained whole")
-            if first.setdefault((id(tensor), root), key) != key:
-                entries[key] = Tied(first[id(tensor), root])
+            if holders.setdefault((id(tensor), root), key) != key:
+                entries[key] = Tied(holders[id(tensor), root])
             else:
                 entries[key] = replacement(module, name, _values(key, module, name), trained)
     return entries
@@ -243,7 +243,8 @@ def _replacements(
 def _input_embedding(model: nn.Module, modules: Modules) -> str:
     """The path of the embedding that a bare list of token ids refers to."""
     paths = {id(m): p for p, m in reversed(modules.items()) if isinstance(m, nn.Embedding)}
-    if (known := id(INPUT_EMBEDDING.first(model))) in paths:
+    known = id(first(library.input_embedding(model) for library in LIBRARIES))
+    if known in paths:
         return paths[known]
     if len(paths) != 1:
         raise TargetError(f"name the embedding, as in tokens={{name: ids}}: {[*paths.values()]}")

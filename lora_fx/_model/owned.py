@@ -7,21 +7,15 @@ from typing import TypeVar
 
 from torch import nn
 
-from .._hooks import Hook
+from .._layers.quantizer import QUANTIZERS
 from .._torch.modules import STANDARD, RunningNorm
 from .._torch.tensors import same_class_parameter
 from .copies import Copier
+from .libraries import LIBRARIES
 from .references import References
 
 M = TypeVar("M", bound=nn.Module)
 _SCALARS = (int, float, str, type(None))
-
-# Is this attribute a record of settings that its library edits in place? A copy gets its own.
-IS_SETTINGS: Hook[[str, object], bool] = Hook()
-# The same for an attribute of a Parameter. Its copy is shallow, so it shares the tensors in it.
-IS_PARAMETER_STATE: Hook[[str], bool] = Hook()
-# Told of a new copy, to give it its own of whatever else its library changes in place.
-COPIED: Hook[[nn.Module], None] = Hook()
 
 
 def owned_copy(model: M, requires_grad: Callable[[nn.Parameter], bool]) -> M:
@@ -48,13 +42,14 @@ def copy_with_methods(
                 state[name] = value.copy()
             elif type(value) in (dict, set, list) and value is vars(module)[name]:
                 state[name] = copy.copy(value)
-            elif name not in STANDARD and IS_SETTINGS.first(name, value):
+            elif name not in STANDARD and any(each.is_settings(name, value) for each in LIBRARIES):
                 state[name] = copy.deepcopy(value, settings)
         if isinstance(module, RunningNorm):
             state["_buffers"].update({k: b.clone() for k, b in module.named_buffers(recurse=False)})
     for twin in filter(vars, twins.values()):  # a quantized parameter may point back at its layer
         vars(twin).update({name: copier.follow(value) for name, value in vars(twin).items()})
-    COPIED.each(root)
+    for library in LIBRARIES:
+        library.after_copy(root)
     methods = [value for value in copier.copies.values() if type(value) is MethodType]
     return root, [method for method in methods if isinstance(method.__self__, nn.Module)]
 
@@ -64,5 +59,6 @@ def _parameter(parameter: nn.Parameter, requires_grad: bool) -> nn.Parameter:
         return nn.Parameter(parameter.detach(), requires_grad)
     twin = same_class_parameter(parameter, requires_grad)
     for name, value in vars(parameter).items():
-        vars(twin)[name] = copy.copy(value) if IS_PARAMETER_STATE.first(name) else value
+        is_mutable = any(name in quantizer.mutable_attributes for quantizer in QUANTIZERS)
+        vars(twin)[name] = copy.copy(value) if is_mutable else value
     return twin

@@ -6,15 +6,11 @@ from types import MethodType
 from torch import Tensor, nn
 
 from .._errors import UnsupportedError, listing
-from .._hooks import Hook
 from .._layers.quantized import dequantized, is_quantized, is_quantized_layer
+from .._layers.quantizer import QUANTIZERS
+from .._libraries import first
 from .copies import redirect
 from .tree import walk
-
-# The class that computes what this quantized layer does, once its weights are unpacked.
-PLAIN_CLASS: Hook[[nn.Module], type[nn.Module]] = Hook()
-# Told of each module of a model that has been dequantized, to remove what says that it is not.
-FORGET_QUANTIZATION: Hook[[nn.Module], None] = Hook()
 
 
 def dequantize_layers(model: nn.Module) -> None:
@@ -33,17 +29,22 @@ def dequantize_layers(model: nn.Module) -> None:
             values = dequantized(layer, weight).detach().to(dtype=dtype).contiguous()
             unpacked[id(weight)] = nn.Parameter(values, requires_grad=False)
     for _, layer in layers:
-        _change_class(layer, PLAIN_CLASS.first(layer) or type(layer))
+        _change_class(layer, _plain_class(layer) or type(layer))
     redirect(model, unpacked, in_place=True)
     for _, layer in layers:  # a quantized layer may cast its bias to the dtype that it computes in
         for parameter in layer.parameters(recurse=False):
             parameter.data = parameter.data.to(dtype=dtype)
     for module in model.modules():
-        FORGET_QUANTIZATION.each(module)
+        for quantizer in QUANTIZERS:
+            quantizer.forget(module)
+
+
+def _plain_class(layer: nn.Module) -> type[nn.Module] | None:
+    return first(quantizer.plain_class(layer) for quantizer in QUANTIZERS)
 
 
 def _refusal(layer: nn.Module) -> str | None:
-    if PLAIN_CLASS.first(layer) is None:
+    if _plain_class(layer) is None:
         return f"no plain layer is known to compute what a {type(layer).__name__} does"
     if any(parameter.is_meta for parameter in layer.parameters(recurse=False)):
         return "its weight is offloaded, or not loaded yet"

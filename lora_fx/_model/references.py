@@ -27,30 +27,33 @@ from types import (
 
 from torch import Tensor, nn
 
-from .._hooks import Hook
 from .._torch.constant import class_constant
 from .._torch.modules import STANDARD, is_compiler_state
+from .libraries import LIBRARIES
+from .placements import PLACEMENTS
 
-# Is this a class whose objects manage a model's tensors, and must stay one of a kind? They are
-# shared with a copy as they are. The copy shares its modules' tables of tensors, so that works.
-SHARED: Hook[[type], bool] = Hook()
-# The attributes in which a module of this class caches something that holds its own results.
-# A copy starts without them.
-CACHES: Hook[[type], tuple[str, ...]] = Hook()
 
-_NEVER_ON_THE_WAY = (type, ModuleType, FrameType, CodeType, Tensor, logging.Logger)
+class Bookkeeping:
+    """A base for lora_fx's own records about a model. The model reaches no layer through them."""
+
+
+_NEVER_ON_THE_WAY = (Bookkeeping, type, ModuleType, FrameType, CodeType, Tensor, logging.Logger)
 CONTAINERS = (dict, list, set, deque, tuple, frozenset)
 _REBUILT = (MethodType, BuiltinMethodType, FunctionType, CellType, MappingProxyType, weakref.ref)
 
 
 @class_constant
 def caches_of(cls: type) -> tuple[str, ...]:
-    return tuple(name for names in CACHES.each(cls) for name in names)
+    return tuple(name for library in LIBRARIES for name in library.caches(cls))
 
 
 @class_constant
 def _is_dead_end(cls: type) -> bool:
-    return issubclass(cls, _NEVER_ON_THE_WAY) or is_compiler_state(cls) or bool(SHARED.first(cls))
+    return (
+        issubclass(cls, _NEVER_ON_THE_WAY)
+        or is_compiler_state(cls)
+        or any(placement.is_manager(cls) for placement in PLACEMENTS)
+    )
 
 
 @class_constant

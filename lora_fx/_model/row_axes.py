@@ -10,28 +10,24 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .._errors import OptionError, TargetError, suggest
-from .._hooks import Hook
 from .._layers.rules import rule_of
 from .._routing.spans import FIRST, FOLDED, SCATTERED, SECOND, UNKNOWN
-from .tree import ends_with
+from .libraries import LIBRARIES
+from .tree import Modules, ends_with
 
 RowAxis = int | Mapping[str, int] | None
 
-# The arrangement of the inputs of a library's own modules, by path.
-KNOWN_ROWS: Hook[[Mapping[str, nn.Module]], dict[str, str]] = Hook()
-# One more answer to it: as SCATTERED, and so surely that only naming the module overrides it.
+# An arrangement that a library may give: as SCATTERED, and only naming the module overrides it.
 SHUFFLED_OR_SHARED = "shuffled or shared"
-# The tokens in the inputs of a library's own modules, by path, where those are not all of them.
-KNOWN_TOKENS: Hook[[Mapping[str, nn.Module]], dict[str, str]] = Hook()
 
 _EXPERTS = re.compile(r"(^|\.)experts(\.|$)")
 _TORCH_BLOCKS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 
 
-def row_arrangements(modules: Mapping[str, nn.Module], row_axis: RowAxis) -> dict[str, str]:
+def row_arrangements(modules: Modules, row_axis: RowAxis) -> dict[str, str]:
     """How each module's input is arranged. `row_axis` is what the caller declares."""
     declared = _declared(modules, row_axis)
-    known = {path: how for found in KNOWN_ROWS.each(modules) for path, how in found.items()}
+    known = {p: how for each in LIBRARIES for p, how in each.row_arrangements(modules).items()}
     arrangements: dict[str, str] = {}
     nearest: dict[str, str | None] = {}  # the key of the declaration that holds for each path
     for path, module in modules.items():
@@ -66,12 +62,12 @@ def _root(path: str, key: str) -> str:
     return path
 
 
-def token_sources(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+def token_sources(modules: Modules) -> dict[str, str]:
     """Which tokens each module's input holds, for those that hold other than all of the call's."""
-    return {path: which for found in KNOWN_TOKENS.each(modules) for path, which in found.items()}
+    return {p: which for each in LIBRARIES for p, which in each.token_sources(modules).items()}
 
 
-def table_lengths(modules: Mapping[str, nn.Module]) -> tuple[int, ...]:
+def table_lengths(modules: Modules) -> tuple[int, ...]:
     """The lengths of embeddings and bare tensors (learned queries) that may feed a layer."""
     owners = [m for m in modules.values() if isinstance(m, nn.Embedding) or rule_of(m) is None]
     tensors = [t for m in owners for t in _own_tensors(m) if t is not None and not is_lazy(t)]
@@ -82,7 +78,7 @@ def _own_tensors(module: nn.Module) -> list[Tensor | None]:
     return [*module._parameters.values(), *module._buffers.values()]
 
 
-def _declared(modules: Mapping[str, nn.Module], row_axis: RowAxis) -> dict[str, str]:
+def _declared(modules: Modules, row_axis: RowAxis) -> dict[str, str]:
     if row_axis is None:
         return {}
     axes = row_axis if isinstance(row_axis, Mapping) else {"": row_axis}

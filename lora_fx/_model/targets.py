@@ -7,18 +7,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from torch import nn
 
 from .._errors import LoraWarning, OptionError, TargetError, listing, suggest
-from .._hooks import Hook
 from .._layers.quantized import is_quantized_layer
 from .._layers.rules import Rule, rule_of
+from .bypass import foreign_wrapper
+from .libraries import LIBRARIES
 from .tree import Modules, ends_with, is_under, join, unwrap
 
 Targets = str | Iterable[str] | re.Pattern[str] | Callable[[str, nn.Module], bool]
 ALL_LINEAR = "all-linear"
-
-# The output heads of a module that is one of a library's models. "all-linear" leaves them out.
-HEADS: Hook[[nn.Module], Sequence[nn.Module | None]] = Hook()
-# If another adapter library has put this module in place of a layer: a sentence on how to undo it.
-FOREIGN_WRAPPER: Hook[[nn.Module], str] = Hook()
 
 
 def matching(candidates: Mapping[str, object], targets: Targets | None, what: str) -> list[str]:
@@ -89,7 +85,7 @@ def layer_targets(
 
 def _refusal(module: nn.Module) -> str | None:
     rule = rule_of(module)
-    if rule is None and (wrapped := FOREIGN_WRAPPER.first(module)):
+    if rule is None and (wrapped := foreign_wrapper(module)):
         return wrapped
     if rule is None:
         return f"{type(module).__name__} is not a linear, embedding, convolution or attention layer"
@@ -108,7 +104,7 @@ def _is_empty(rule: Rule, module: nn.Module) -> bool:
 
 def _all_linear(modules: Modules) -> tuple[list[str], list[str]]:
     """The linear layers below the heads, and the quantized layers there that have no rule."""
-    found = [head for module in modules.values() for head in HEADS.first(module) or ()]
+    found = [head for m in modules.values() for library in LIBRARIES for head in library.heads(m)]
     ends = {id(unwrap(head)) for head in found if isinstance(head, nn.Module)}
     heads = [path for path, module in modules.items() if id(module) in ends]
     taken, passed_over = [], []
@@ -125,7 +121,7 @@ def _all_linear(modules: Modules) -> tuple[list[str], list[str]]:
 
 def _warn_if_wrapped(modules: Modules) -> None:
     for path, module in modules.items():
-        if wrapped := FOREIGN_WRAPPER.first(module):
+        if wrapped := foreign_wrapper(module):
             message = f"{ALL_LINEAR!r} takes the linear layers inside {path!r} too, as {wrapped}"
             warnings.warn(message, LoraWarning, stacklevel=4)
             return

@@ -5,29 +5,12 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from .._errors import OptionError
-from .._hooks import Hook
 from .._torch.constant import class_constant
 from .._torch.modules import WRAPPERS
 
 SLOTS = "lora_fx"  # in a bound model, the child that holds a layer's share of the adapter
 
 Modules = dict[str, nn.Module]  # by path
-
-# Does this very module spread its parameters over several processes?
-IS_SHARDED: Hook[[nn.Module], bool] = Hook()
-# For an object that holds several models and is no module: a module with those as its children.
-AS_MODULE: Hook[[object], nn.Module] = Hook()
-# For a model whose tensors hold garbage between calls: a copy that has their real values.
-READABLE: Hook[[nn.Module], nn.Module] = Hook()
-
-
-def as_module(model: object) -> nn.Module:
-    """The model as a module whose tensors can be read. Of several models, it is their parent."""
-    module = model if isinstance(model, nn.Module) else AS_MODULE.first(model)
-    if module is None:
-        raise OptionError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
-    readable = READABLE.first(module)
-    return module if readable is None else readable
 
 
 def wrapped_child(module: nn.Module) -> str | None:
@@ -126,8 +109,3 @@ def is_subclass(cls: type, package: str, name: str) -> bool:
         if parent.__name__ == name and parent.__module__.startswith(f"{package}."):
             return True
     return False
-
-
-def is_spread(model: nn.Module) -> bool:
-    """Whether every rank must take part in reading this model."""
-    return any(IS_SHARDED.first(module) for module in model.modules())

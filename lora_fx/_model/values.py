@@ -7,38 +7,37 @@ from torch import Tensor, nn
 
 from .._distributed.gather import whole
 from .._errors import UnsupportedError
-from .._hooks import Hook
 from .._layers.quantized import is_quantized
+from .._libraries import first
 from .._value.entries import Replacement
+from .placements import PLACEMENTS
 from .tree import Modules, join
-
-# The device that a module runs on, if that is not where its weights are kept.
-EXECUTION_DEVICE: Hook[[nn.Module], torch.device] = Hook()
-# The values of a module's tensor that is on the meta device, if they are kept elsewhere.
-OFFLOADED: Hook[[nn.Module, str], Tensor] = Hook()
-# Told before a module's own tensors are read. A library that has emptied them raises.
-BEFORE_READING: Hook[[nn.Module], None] = Hook()
-# Told before a model's parameters are read, to put back what a call has left gathered.
-SETTLE: Hook[[nn.Module], None] = Hook()
 
 
 def settle(model: nn.Module) -> None:
-    if isinstance(model, nn.Module):
-        SETTLE.each(model)
+    """Put back whatever a call has left gathered, so that the parameters can be read."""
+    for each in PLACEMENTS if isinstance(model, nn.Module) else ():
+        each.settle(model)
+
+
+def _require_readable(module: nn.Module) -> None:
+    for each in PLACEMENTS:
+        each.require_readable(module)
 
 
 def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
     """The device and dtype of new factors for a module. They get real values on a meta base."""
-    BEFORE_READING.each(module)
+    _require_readable(module)
     weight = next(chain(module.parameters(), module.buffers()), None)  # a packed one is a buffer
     device = torch.device("cpu") if weight is None or weight.is_meta else weight.device
     wide = weight is not None and weight.dtype == torch.float64
-    return EXECUTION_DEVICE.first(module) or device, torch.float64 if wide else torch.float32
+    device = first(each.execution_device(module) for each in PLACEMENTS) or device
+    return device, torch.float64 if wide else torch.float32
 
 
 def values_of(module: nn.Module, name: str) -> Tensor | None:
     """All of a tensor's values, though it be sharded or offloaded. None if it has none yet."""
-    BEFORE_READING.each(module)
+    _require_readable(module)
     tensor = getattr(module, name, None)
     if not isinstance(tensor, Tensor):
         raise UnsupportedError(
@@ -47,7 +46,7 @@ def values_of(module: nn.Module, name: str) -> Tensor | None:
         )
     if not tensor.is_meta:
         return tensor if is_quantized(tensor) else whole(tensor.detach())
-    offloaded = OFFLOADED.first(module, name)
+    offloaded = first(each.offloaded(module, name) for each in PLACEMENTS)
     return None if offloaded is None else offloaded.to(placement(module)[0])
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypedDict
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .._distributed.gather import is_distributed
 from .._errors import OptionError, UnsupportedError
-from .._hooks import Hook, load_integrations
+from .._integrations.opacus import poisson_batch, privacy_spent
+from .._libraries import load_integrations
 from .._value.adapter import Adapter, as_adapter
 from .._value.validate import is_number, positive_int
 from .per_example import LossFn, count_rows, per_example_grads, require_independent_rows
@@ -28,12 +29,6 @@ class PrivateState(TypedDict):
     history: list[tuple[float, float, int]]
     generator: Tensor  # its state
     device: str  # the generator's kind of device
-
-
-# The indices of one Poisson batch, from the dataset's size, the sampling rate and a generator.
-poisson_batch: Hook[[int, float, torch.Generator], list[int]] = Hook()
-# Epsilon after these stages, at a given delta.
-privacy_spent: Hook[[Sequence[Stage], float], float] = Hook()
 
 
 class PrivateTraining:
@@ -159,8 +154,7 @@ class PrivateTraining:
 
     def _draw(self) -> list[int]:
         self._require_valid_settings()
-        indices = poisson_batch.first(self.dataset_size, self._rate(), self._random())
-        assert indices is not None
+        indices = poisson_batch(self.dataset_size, self._rate(), self._random())
         self._drawn_rates.append(self._rate())
         return indices
 
@@ -218,9 +212,7 @@ class PrivateTraining:
         """
         if not (is_number(delta) and 0 < delta < 1):
             raise OptionError(f"delta must be between 0 and 1, got {delta!r}")
-        spent = privacy_spent.first(self._history, delta)
-        assert spent is not None
-        return spent
+        return privacy_spent(self._history, delta)
 
     def state_dict(self) -> PrivateState:
         """The finished steps' settings and the random state, to save between two steps.

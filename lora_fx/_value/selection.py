@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._errors import OptionError
 from .._torch.tensors import pytree
+from .adapter import Adapter
 from .entries import Entry, Layout, unpack
 from .leaves import deep_copy
 
@@ -61,6 +63,16 @@ class Selection:
     def __repr__(self) -> str:
         mixed = "" if self.weights is None else f", weights={self.weights}"
         return f"Selection(ids={self.ids}{mixed}, {len(self.entries())} entries)"
+
+
+Value = Adapter | Selection | None  # whatever a call takes as its adapter
+
+
+def require_value(adapter: object) -> None:
+    if adapter is not None and not isinstance(adapter, (Adapter, Selection)):
+        raise OptionError(
+            f"expected an lx.Adapter, bank.select(ids) or None, got {type(adapter).__name__}"
+        )
 
 
 # The layout, and whether there are ids, a strength and weights.

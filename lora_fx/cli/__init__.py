@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from .. import __version__
+from .._libraries import load_integrations
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -77,7 +78,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
         from .._errors import LoraError, LoraWarning, printable
-        from .._hooks import load_integrations
+
+        pass
         from . import _inspect, _models
 
         load_integrations()

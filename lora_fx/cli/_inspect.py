@@ -8,9 +8,10 @@ from torch import Tensor
 
 from .._errors import FileError, listing, printable
 from .._files.finding import open_source
+from .._files.formats import in_peft_spelling
 from .._files.load import given_scaling, read_contents
 from .._files.reading import Json
-from .._files.source import in_peft_spelling, own_entries
+from .._files.source import own_entries
 
 _Layer = TypedDict(
     "_Layer",

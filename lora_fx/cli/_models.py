@@ -15,9 +15,9 @@ from .. import _api as lx
 from .._errors import FileError, LoraWarning, OptionError, listing, printable, require
 from .._files.atomic import CONFIG, copy_access
 from .._files.finding import open_source
+from .._files.formats import in_peft_spelling
 from .._files.load import fitted, given_scaling
 from .._files.reading import Json
-from .._files.source import in_peft_spelling
 from .._integrations.transformers import checkpoints
 from .._layers.quantized import is_quantized_layer
 from .._model.tree import walk

@@ -3,7 +3,7 @@
 Only `lora_fx.testing.strategies` needs Hypothesis, which the `testing` extra installs.
 """
 
-from .._hooks import load_integrations
+from .._libraries import load_integrations
 from ._dense import dense_model, randomized
 from ._graphs import GraphCount, max_graphs
 from ._laws import (

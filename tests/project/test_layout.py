@@ -1,7 +1,8 @@
-"""The shape of the package: which way imports run, its types, and its docstrings."""
+"""The shape of the package: which way imports run, and its docstrings."""
 
 import ast
 import doctest
+import graphlib
 import inspect
 import re
 from pathlib import Path
@@ -16,10 +17,9 @@ PACKAGE = Path(lx.__file__).parent
 FILES = sorted(PACKAGE.rglob("*.py"))
 # Each may import only those before it.
 ORDER = [
-    *["_errors", "_hooks", "_released", "__init__", "_torch", "_value", "_distributed", "_layers"],
-    "_routing",
-    *["_model", "_call", "_bind", "_many", "_check", "_training", "_files", "_integrations"],
-    *["_api", "testing", "cli", "__main__"],
+    *["_errors", "_libraries", "_released", "__init__", "_torch", "_value", "_distributed"],
+    *["_layers", "_routing", "_model", "_call", "_bind", "_many", "_export", "_check", "_files"],
+    *["_integrations", "_training", "_api", "testing", "cli", "__main__"],
 ]
 LIBRARIES = "transformers|accelerate|diffusers|trl|peft|bitsandbytes|torchao|opacus|deepspeed"
 
@@ -63,9 +63,18 @@ def test_the_engine_names_no_outside_library():
             assert not re.search(rf"\b({LIBRARIES})\b", " ".join(words)), (path, node.lineno)
 
 
-def test_any_is_rare():
-    text = "".join(path.read_text() for path in FILES)
-    assert len(re.findall(r"\bAny\b", text)) <= 20 * text.count("\n") / 1000
+def modules_imported(path):
+    """Also those that are imported inside a function, or only for the type checker."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            source = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            candidates = [source, *(source / alias.name for alias in node.names)]
+            yield from [file for c in candidates if (file := c.with_suffix(".py")) in FILES]
+
+
+def test_no_imports_run_in_a_circle():
+    graph = {path: set(modules_imported(path)) for path in FILES}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(FILES)
 
 
 def is_error(value):

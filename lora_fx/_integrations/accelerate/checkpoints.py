@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from ..._bind.bind import ROOT_MIXIN
 from ..._model.tree import SLOTS
 from ..._torch.modules import COMPILED, WRAPPED
 
@@ -86,8 +85,3 @@ class SavesAdapterOnly(_Base):
         if outer is not None and _excuse_the_base not in outer._load_state_dict_post_hooks.values():
             outer.register_load_state_dict_post_hook(_excuse_the_base)
         super()._load_from_state_dict(*args, **kwargs)
-
-
-@ROOT_MIXIN.register
-def _mixin(_: type) -> type:
-    return SavesAdapterOnly

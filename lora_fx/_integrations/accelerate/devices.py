@@ -3,22 +3,30 @@
 import torch
 from torch import Tensor, nn
 
-from ..._call.traced import INNER_FORWARD
-from ..._model.values import EXECUTION_DEVICE, OFFLOADED
+from ..._model.placements import Placement
+from ..._model.tree import SLOTS
+from .loading import sent_by_the_first_rank
 
 
-@INNER_FORWARD.register
-def _inner_forward(module: nn.Module) -> str | None:
-    return "_old_forward" if "_hf_hook" in module.__dict__ else None
+class AccelerateHooks(Placement):
+    def inner_forward(self, module: nn.Module) -> str | None:
+        return "_old_forward" if "_hf_hook" in module.__dict__ else None
 
+    def execution_device(self, module: nn.Module) -> torch.device | None:
+        device = getattr(vars(module).get("_hf_hook"), "execution_device", None)
+        return None if device is None else torch.device(device)
 
-@EXECUTION_DEVICE.register
-def _execution_device(module: nn.Module) -> torch.device | None:
-    device = getattr(vars(module).get("_hf_hook"), "execution_device", None)
-    return None if device is None else torch.device(device)
+    def offloaded(self, module: nn.Module, name: str) -> Tensor | None:
+        weights = getattr(vars(module).get("_hf_hook"), "weights_map", None)
+        return sent_by_the_first_rank(module, name) if weights is None else weights[name]
 
+    def settle(self, model: nn.Module) -> None:
+        """Take back a bound model's adapter, which offloading has left on the meta device."""
+        for module in model.modules():
+            slots = module._modules.get(SLOTS)
+            hook = None if slots is None else vars(slots).get("_hf_hook")
+            if slots is not None and hook is not None and getattr(hook, "offload", False):
+                from accelerate.hooks import remove_hook_from_module
 
-@OFFLOADED.register
-def _offloaded(module: nn.Module, name: str) -> Tensor | None:
-    weights = getattr(vars(module).get("_hf_hook"), "weights_map", None)
-    return None if weights is None else weights[name]
+                remove_hook_from_module(slots)
+                slots.to(hook.execution_device)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Self
 import torch
 from torch import Tensor, nn
 
-from ..._bind.bind import ROOT_MIXIN
 from ..._bind.slots import Slots
+from ..._model.libraries import ModelLibrary
 from ..._model.tree import is_subclass
-from ..._model.values import OFFLOADED
+from .checkpoints import SavesAdapterOnly
 
 if TYPE_CHECKING:
     from torch.nn.modules.module import _IncompatibleKeys
@@ -23,8 +23,7 @@ else:  # the class of the model comes after this one among the bases
 _UNITS = "_no_split_modules"
 
 
-@OFFLOADED.register
-def _sent_by_the_first_rank(module: nn.Module, name: str) -> Tensor | None:
+def sent_by_the_first_rank(module: nn.Module, name: str) -> Tensor | None:
     """Zeros, on a rank that leaves its weights on the meta device until accelerate shards them.
 
     What starts from those, such as a head that is trained whole, is then overwritten with the
@@ -106,11 +105,7 @@ def _is_fsdp1_in_use() -> bool:
     return plugin is not None and bool(plugin.fsdp_version == 1)
 
 
-@ROOT_MIXIN.register
-def _keeps_ties(_: type) -> type:
-    return KeepsTies
-
-
-@ROOT_MIXIN.register
-def _names_its_units(cls: type) -> type | None:
-    return NamesItsUnits if is_subclass(cls, "transformers", "PreTrainedModel") else None
+class Accelerate(ModelLibrary):
+    def root_mixins(self, cls: type) -> list[type]:
+        has_units = is_subclass(cls, "transformers", "PreTrainedModel")
+        return [SavesAdapterOnly, KeepsTies, *([NamesItsUnits] if has_units else [])]

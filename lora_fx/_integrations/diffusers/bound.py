@@ -7,10 +7,10 @@ from typing import NoReturn
 import torch
 from torch import nn
 
-from ..._bind.bind import ROOT_MIXIN
+from ..._bind.merge import merge
 from ..._errors import UnsupportedError
-from ..._model.merge import merge
-from ..._model.tree import as_module, is_subclass
+from ..._model.pipelines import as_module
+from ..._model.tree import is_subclass
 from .memory import without_slots
 
 Method = Callable[..., object]
@@ -66,8 +66,7 @@ def _is_model(cls: type) -> bool:
     return is_subclass(cls, "diffusers", "ModelMixin")
 
 
-@ROOT_MIXIN.register
-def _model_mixin(cls: type) -> type | None:
+def model_mixin(cls: type) -> type | None:
     if not _is_model(cls):
         return None
     save, offload = (getattr(cls, name) for name in ("save_pretrained", "enable_group_offload"))

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from torch import Tensor
 
+from ..._bind.merge import merge
 from ..._bind.saving import bound_in
 from ..._call.routing import is_off
 from ..._errors import RowError
-from ..._hooks import load_integrations
-from ..._model.merge import merge
+from ..._libraries import load_integrations
 from ..._model.parts import entries_of_whole
-from ..._model.tree import as_module, is_bound
+from ..._model.pipelines import as_module
+from ..._model.tree import is_bound
 from ..._value.adapter import as_adapter, assemble
 from ..._value.entries import pack
 from ..._value.origin import Origin

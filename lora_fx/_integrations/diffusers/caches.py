@@ -7,17 +7,13 @@ from types import CellType, FunctionType
 
 from torch import nn
 
-from ..._bind.bind import INNER_MIXIN
-from ..._call.engine import REUSES_OUTPUTS
 from ..._model.exposure import globals_in
-from ..._model.owned import COPIED
 from ..._model.tree import is_a
 from .components import is_pipeline
 from .memory import registries
 
 
-@COPIED.register
-def _own_hooks(model: nn.Module) -> None:
+def give_own_hooks(model: nn.Module) -> None:
     """Else a hook that is added to a copy, or a cache that it fills, would show in the original."""
     managers: dict[int, object] = {}
     for registry in registries(model):
@@ -32,9 +28,8 @@ def _own_hooks(model: nn.Module) -> None:
                     vars(hook)[name] = managers.setdefault(id(value), copy.copy(value))
 
 
-@REUSES_OUTPUTS.register
-def _has_a_cache(model: nn.Module) -> bool | None:
-    return any(hook._is_stateful for r in registries(model) for hook in r.hooks.values()) or None
+def has_a_cache(model: nn.Module) -> bool:
+    return any(hook._is_stateful for r in registries(model) for hook in r.hooks.values())
 
 
 def follow_timesteps_of(pipeline: object, model: nn.Module) -> None:
@@ -92,8 +87,7 @@ class _KnownBlock:
             Blocks.register(cls, copy.copy(Blocks.get(vars(cls).get("_lora_fx_class", cls))))
 
 
-@INNER_MIXIN.register
-def _block_mixin(cls: type) -> type | None:
+def block_mixin(cls: type) -> type | None:
     return (
         _KnownBlock if cls.__module__.startswith("diffusers.") and "Block" in cls.__name__ else None
     )

@@ -7,26 +7,38 @@ from dataclasses import replace
 from torch import nn
 
 from ..._errors import FileError
-from ..._files.finding import WEIGHTS_NAMES
+from ..._files.encode import Encoded
+from ..._files.formats import FileFormat, OtherFormat
 from ..._files.names import without_wrappers
 from ..._files.reading import Json, parse_object
-from ..._files.source import DIALECT, PARTS, Source, own_entries, own_header
+from ..._files.source import Source, own_entries, own_header
 from ..._model.parts import part_names
 from ..._model.tree import Modules, unwrap, walk
 from .components import Components, is_text_encoder, kind_of
 from .control import WAY_OUT, needs_widening, norms_in, stored_width, takes_control, widened
-from .saving import METADATA, WEIGHTS
+from .saving import METADATA, WEIGHTS, for_diffusers
 from .sorting import COMPONENT, Part, sorted_by_component
 
 _DENOISERS = ("unet", "transformer")  # kohya calls every denoiser "unet"
 
 
-@WEIGHTS_NAMES.register
-def _weights_names() -> tuple[str, ...]:
-    return WEIGHTS, "pytorch_lora_weights.bin"
+class DiffusersFiles(FileFormat):
+    weights_names = WEIGHTS, "pytorch_lora_weights.bin"
+
+    def respelled(
+        self, source: Source, modules: Modules | None, component: str | None
+    ) -> Source | None:
+        return _for_one_model(source, modules, component)
+
+    def by_component(
+        self, source: Source, model: nn.Module, component: str | None
+    ) -> dict[str, Source] | None:
+        return _for_a_pipeline(source, model, component) if isinstance(model, Components) else None
+
+    def encode(self, encoded: Encoded) -> OtherFormat | None:
+        return for_diffusers(encoded)
 
 
-@DIALECT.register
 def _for_one_model(source: Source, modules: Modules | None, component: str | None) -> Source | None:
     if source.config is not None:
         saved = _saved_components(source)
@@ -51,12 +63,7 @@ def _for_one_model(source: Source, modules: Modules | None, component: str | Non
     return _as_source(source, name, parts[name])
 
 
-@PARTS.register
-def _for_a_pipeline(
-    source: Source, model: nn.Module, component: str | None
-) -> dict[str, Source] | None:
-    if not isinstance(model, Components):
-        return None
+def _for_a_pipeline(source: Source, model: Components, component: str | None) -> dict[str, Source]:
     children = {name: dict(walk(child)) for name, child in model.named_children()}
     denoiser = next((name for name in children if kind_of(unwrap(getattr(model, name)))), "")
     # Wan 2.2 has two denoisers, and the files for both call theirs "transformer".

@@ -1,17 +1,16 @@
 """diffusers' memory savers, which are for the base and must leave the adapter alone."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ..._bind.bound import Bound
-from ..._model.merge import WHILE_MERGING
 from ..._model.owned import owned_copy
-from ..._model.tree import READABLE, SLOTS, is_a
-from ..._model.values import SETTLE
+from ..._model.placements import Placement
+from ..._model.tree import SLOTS, is_a
 
 if TYPE_CHECKING:
     from diffusers.hooks.group_offloading import ModuleGroup
@@ -53,14 +52,6 @@ def without_slots(models: Iterable[nn.Module]) -> Iterator[list[nn.Module]]:
             module._modules[SLOTS] = slots
 
 
-@SETTLE.register
-def _forget_samples(model: nn.Module) -> None:
-    """A save would take the garbage in an offloaded base for changes that were made to it."""
-    if isinstance(model, Bound) and _on_disk(model):
-        model._lora_fx_binding.samples = None
-
-
-@SETTLE.register
 def reclaim_adapter(model: nn.Module) -> None:
     """`apply_group_offloading` is no method of the model, so it sends the adapter to disk too."""
     groups = _on_disk(model)
@@ -74,30 +65,34 @@ def reclaim_adapter(model: nn.Module) -> None:
             del group.key_to_tensor[key], group.tensor_to_key[tensor]
 
 
-@READABLE.register
-def _readable(model: nn.Module) -> nn.Module | None:
-    """The files are mapped, so only the values that are used take memory."""
-    if not _on_disk(model):
-        return None
-    twin = owned_copy(model, requires_grad=lambda parameter: parameter.requires_grad)
-    values: dict[int, Tensor] = {}
-    for group in _on_disk(twin):
-        stored = load_file(group.safetensors_file_path)
-        values |= {id(tensor): stored[key] for key, tensor in group.key_to_tensor.items()}
-    for module in twin.modules():
-        for parameter in module.parameters(recurse=False):
-            parameter.data = values.get(id(parameter), parameter.data)
-        module._buffers.update({k: values.get(id(b), b) for k, b in module._buffers.items()})
-    return twin
+class GroupOffload(Placement):
+    def settle(self, model: nn.Module) -> None:
+        # A save would take the garbage in an offloaded base for changes that were made to it.
+        if isinstance(model, Bound) and _on_disk(model):
+            model._lora_fx_binding.samples = None
+        reclaim_adapter(model)
 
+    def readable_copy(self, model: nn.Module) -> nn.Module | None:
+        """The files are mapped, so only the values that are used take memory."""
+        if not _on_disk(model):
+            return None
+        twin = owned_copy(model, requires_grad=lambda parameter: parameter.requires_grad)
+        values: dict[int, Tensor] = {}
+        for group in _on_disk(twin):
+            stored = load_file(group.safetensors_file_path)
+            values |= {id(tensor): stored[key] for key, tensor in group.key_to_tensor.items()}
+        for module in twin.modules():
+            for parameter in module.parameters(recurse=False):
+                parameter.data = values.get(id(parameter), parameter.data)
+            module._buffers.update({k: values.get(id(b), b) for k, b in module._buffers.items()})
+        return twin
 
-@WHILE_MERGING.register
-def _merging(
-    _: nn.Module, merged: nn.Module, changed: list[Tensor]
-) -> AbstractContextManager[None] | None:
-    ids = {id(tensor) for tensor in changed}
-    groups = [group for group in _groups(merged) if ids & set(map(id, _tensors_of(group)))]
-    return _onloaded(groups) if groups else None
+    def while_merging(
+        self, model: nn.Module, merged: nn.Module, changed: list[Tensor]
+    ) -> AbstractContextManager[None]:
+        ids = {id(tensor) for tensor in changed}
+        groups = [group for group in _groups(merged) if ids & set(map(id, _tensors_of(group)))]
+        return _onloaded(groups) if groups else nullcontext()
 
 
 def _tensors_of(group: "ModuleGroup") -> list[Tensor]:

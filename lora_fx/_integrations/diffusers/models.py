@@ -1,12 +1,21 @@
-"""Layers that diffusers has fused, so that an adapter on the originals would not run."""
+"""What lora_fx knows of a diffusers model, such as the layers that it has fused."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..._model.bypass import BYPASS_CHECK
-from ..._model.tree import is_subclass
+from ..._call.conventions import CallConvention, Kwargs
+from ..._model.libraries import ModelLibrary
+from ..._model.tree import Modules, is_subclass, is_under, plain_class
+from ..._routing.spans import FIRST
 from ..._torch.constant import class_constant
+from ..._value.origin import Origin
+from ..._value.selection import Selection
+from .bound import model_mixin
+from .caches import block_mixin, give_own_hooks, has_a_cache
+from .components import PIPELINE, Components, is_text_encoder, kind_of, loadable
+from .steering import scale_in, steered, takes_scale
+from .text_encoders import encoder_mixin, refuse_a_lost_scale
 
 # The layers that `fuse_qkv_projections` makes, and those whose weights it copies into each.
 _FUSED = {
@@ -17,17 +26,86 @@ _FUSED = {
 }
 
 
+# Denoisers in which the input of every layer has the batch on its first axis.
+_BATCH_FIRST = (
+    "UNet2DConditionModel",
+    "SD3Transformer2DModel",
+    "FluxTransformer2DModel",
+    "WanTransformer3DModel",
+    "QwenImageTransformer2DModel",
+)
+
+
+class Diffusers(ModelLibrary):
+    def identity(self, model: nn.Module) -> Origin | None:
+        if isinstance(model, Components):
+            cls = model.pipeline_class
+            return Origin(base_class=(cls.__module__, cls.__name__), family=PIPELINE)
+        return None if (kind := kind_of(model)) is None else Origin(family=kind)
+
+    def heads(self, module: nn.Module) -> list[nn.Module]:
+        """The default targets are those that diffusers can load, which Flux's T5 is not among."""
+        if not isinstance(module, Components):
+            return []
+        known = loadable(module.pipeline_class)
+        return [
+            m for name, m in module.named_children() if is_text_encoder(name) and name not in known
+        ]
+
+    def row_arrangements(self, modules: Modules) -> dict[str, str]:
+        roots = [path for path, module in modules.items() if _is_batch_first(module)]
+        return {path: FIRST for path in modules if any(is_under(path, root) for root in roots)}
+
+    def can_bypass(self, cls: type) -> bool:
+        return any(_is_attention(cls))
+
+    def bypass(self, parent: nn.Module, name: str) -> str | None:
+        is_newer, is_older = _is_attention(type(parent))
+        if is_newer:
+            return _fused_away(parent, name)
+        return _fused_away_by_processor(parent, name) if is_older else None
+
+    def after_copy(self, model: nn.Module) -> None:
+        give_own_hooks(model)
+
+    def root_mixins(self, cls: type) -> list[type]:
+        return [mixin for mixin in (model_mixin(cls), encoder_mixin(cls)) if mixin is not None]
+
+    def inner_mixins(self, cls: type) -> list[type]:
+        return [mixin] if (mixin := block_mixin(cls)) else []
+
+
+class DiffusersCalls(CallConvention):
+    def steer(
+        self, model: nn.Module, selection: Selection | None, kwargs: Kwargs
+    ) -> tuple[Selection | None, Tensor | None] | None:
+        return steered(model, selection, kwargs)
+
+    def takes_steering(self, cls: type) -> bool:
+        return takes_scale(cls)
+
+    def steering_argument(self, kwargs: Mapping[str, object]) -> str | None:
+        scale = scale_in(kwargs)
+        return '"scale"' if scale is not None and scale != 1 else None
+
+    def before_call(self, model: nn.Module) -> None:
+        refuse_a_lost_scale(model)
+
+    def reuses_outputs(self, model: nn.Module) -> bool:
+        return has_a_cache(model)
+
+
+def _is_batch_first(module: nn.Module) -> bool:
+    """A subclass may have a forward of its own, so it does not count."""
+    cls = plain_class(module)
+    return cls.__name__ in _BATCH_FIRST and cls.__module__.startswith("diffusers.")
+
+
 @class_constant  # Dynamo cannot trace a walk over these classes' bases
 def _is_attention(cls: type) -> tuple[bool, bool]:
     """Whether it is of diffusers' newer kind of attention, and whether of the older."""
     is_newer = is_subclass(cls, "diffusers", "AttentionModuleMixin")
     return is_newer, is_subclass(cls, "diffusers", "Attention")
-
-
-@BYPASS_CHECK.register
-def _check_for(cls: type) -> Callable[[nn.Module, str], str | None] | None:
-    is_newer, is_older = _is_attention(cls)
-    return _fused_away if is_newer else _fused_away_by_processor if is_older else None
 
 
 def _fused_away(attention: nn.Module, name: str) -> str | None:

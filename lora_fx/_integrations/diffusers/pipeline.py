@@ -7,22 +7,21 @@ from typing import TYPE_CHECKING, cast
 
 from torch import nn
 
-from ..._bind.bind import BIND_PARTS, bind
+from ..._bind.bind import bind
+from ..._bind.merge import merge
 from ..._bind.saving import adapter_of
 from ..._bind.unbind import unbind
-from ..._call.functional import Value
 from ..._errors import UnsupportedError
-from ..._files.save import BOUND_ADAPTER
 from ..._model.describe import describe
 from ..._model.fit import require_fit
-from ..._model.merge import MERGE_PARTS, merge
 from ..._model.owned import owned_copy
 from ..._model.parts import entries_of_part, origin_of_part
+from ..._model.pipelines import PipelineLibrary
 from ..._model.row_axes import RowAxis, row_arrangements
 from ..._model.tree import ends_with, is_bound, walk
 from ..._value.adapter import Adapter, assemble
 from ..._value.entries import Entry, Factors, pack, untied
-from ..._value.selection import Selection
+from ..._value.selection import Selection, Value
 from .bound_pipeline import BoundPipeline, Held, bound_class
 from .caches import follow_timesteps_of
 from .components import Components, is_pipeline, models_of
@@ -33,34 +32,71 @@ if TYPE_CHECKING:
     from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 
 
-@BIND_PARTS.register
-def _bind(pipeline: object, adapter: Value, row_axis: RowAxis) -> object:
-    if not is_pipeline(pipeline):
-        return None
-    if isinstance(pipeline, BoundPipeline) or is_bound(Components(pipeline)):
-        raise UnsupportedError("the pipeline is already bound: bind the original pipeline instead")
-    selection = adapter if isinstance(adapter, Selection) else None
-    entries = adapter.entries() if isinstance(adapter, Selection) else dict(adapter or {})
-    models = fitted_models(type(pipeline), models_of(pipeline), entries)
-    components = Components(pipeline, models)
-    require_fit(components, entries, int(selection is not None))
-    by_prompt(selection, True)  # these two raise for what no call could run
-    row_arrangements(dict(walk(components)), row_axis)
-    is_linear = {}
-    for name, model in models.items():
-        if own := entries_of_part(entries, name):
-            models[name] = bind(
-                model, _share(adapter, own, model, name), row_axis=_axes_in(model, name, row_axis)
+class DiffusersPipelines(PipelineLibrary):
+    def owns(self, value: object) -> bool:
+        return is_pipeline(value)
+
+    def as_module(self, pipeline: "DiffusionPipeline") -> nn.Module:
+        return Components(pipeline)
+
+    def bind(self, pipeline: "DiffusionPipeline", adapter: Value, row_axis: RowAxis) -> object:
+        if isinstance(pipeline, BoundPipeline) or is_bound(Components(pipeline)):
+            raise UnsupportedError(
+                "the pipeline is already bound: bind the original pipeline instead"
             )
-            factors = untied(own).values()
-            is_linear[name] = all(isinstance(f, Factors) and f.magnitude is None for f in factors)
-        else:
-            models[name] = owned_copy(model, requires_grad=lambda _: False)
-    origin = describe(
-        components, entries, adapter.origin.full if isinstance(adapter, Adapter) else ()
-    )
-    held = Held(is_linear, selection, origin)
-    return _rebuilt(pipeline, bound_class(cast(type, type(pipeline))), models, held)
+        selection = adapter if isinstance(adapter, Selection) else None
+        entries = adapter.entries() if isinstance(adapter, Selection) else dict(adapter or {})
+        models = fitted_models(type(pipeline), models_of(pipeline), entries)
+        components = Components(pipeline, models)
+        require_fit(components, entries, int(selection is not None))
+        by_prompt(selection, True)  # these two raise for what no call could run
+        row_arrangements(dict(walk(components)), row_axis)
+        is_linear = {}
+        for name, model in models.items():
+            if own := entries_of_part(entries, name):
+                models[name] = bind(
+                    model,
+                    _share(adapter, own, model, name),
+                    row_axis=_axes_in(model, name, row_axis),
+                )
+                factors = untied(own).values()
+                is_linear[name] = all(
+                    isinstance(f, Factors) and f.magnitude is None for f in factors
+                )
+            else:
+                models[name] = owned_copy(model, requires_grad=lambda _: False)
+        origin = describe(
+            components, entries, adapter.origin.full if isinstance(adapter, Adapter) else ()
+        )
+        held = Held(is_linear, selection, origin)
+        return _rebuilt(pipeline, bound_class(cast(type, type(pipeline))), models, held)
+
+    def merge(
+        self, pipeline: "DiffusionPipeline", adapter: Adapter | None, copy: bool, dequantize: bool
+    ) -> object:
+        models, cls = models_of(pipeline), type(pipeline)
+        if isinstance(pipeline, BoundPipeline):
+            if adapter is not None:
+                raise UnsupportedError(
+                    "a bound pipeline has an adapter already: call lx.merge(bound), or merge "
+                    "into the plain pipeline"
+                )
+            adapter, cls = pipeline.adapter, pipeline._lora_fx_class
+            models |= {name: unbind(models[name])[0] for name in pipeline._lora_fx_held.is_linear}
+        if isinstance(adapter, Adapter):
+            models = fitted_models(cls, models, adapter)
+        merged = merge(nn.ModuleDict(models), adapter, copy=copy, dequantize=dequantize)
+        return _rebuilt(pipeline, cls, dict(merged.items()), None)
+
+    def adapter_to_save(self, pipeline: object) -> Value:
+        if not isinstance(pipeline, BoundPipeline):
+            return None
+        for name in pipeline._lora_fx_held.is_linear:
+            adapter_of(
+                vars(pipeline)[name]
+            )  # warns of changes to the base, which a save leaves behind
+        adapter: Value = pipeline.adapter
+        return adapter
 
 
 def _share(adapter: Value, entries: Mapping[str, Entry], model: nn.Module, name: str) -> Value:
@@ -83,25 +119,6 @@ def _axes_in(model: nn.Module, name: str, row_axis: RowAxis) -> RowAxis:
     return {k: axis for k, axis in axes.items() if any(ends_with(path, k) for path in paths)}
 
 
-@MERGE_PARTS.register
-def _merge(pipeline: object, adapter: Adapter | None, copy: bool, dequantize: bool) -> object:
-    if not is_pipeline(pipeline):
-        return None
-    models, cls = models_of(pipeline), type(pipeline)
-    if isinstance(pipeline, BoundPipeline):
-        if adapter is not None:
-            raise UnsupportedError(
-                "a bound pipeline has an adapter already: call lx.merge(bound), or merge into the "
-                "plain pipeline"
-            )
-        adapter, cls = pipeline.adapter, pipeline._lora_fx_class
-        models |= {name: unbind(models[name])[0] for name in pipeline._lora_fx_held.is_linear}
-    if isinstance(adapter, Adapter):
-        models = fitted_models(cls, models, adapter)
-    merged = merge(nn.ModuleDict(models), adapter, copy=copy, dequantize=dequantize)
-    return _rebuilt(pipeline, cls, dict(merged.items()), None)
-
-
 def _rebuilt(
     pipeline: "DiffusionPipeline", cls: type, models: Mapping[str, nn.Module], held: Held | None
 ) -> object:
@@ -122,12 +139,3 @@ def _rebuilt(
     if state.get("_all_hooks"):  # each of these hooks offloads a model of the original pipeline
         new.enable_model_cpu_offload(device=state["_offload_device"])
     return new
-
-
-@BOUND_ADAPTER.register
-def _bound_adapter(value: object) -> object:
-    if not isinstance(value, BoundPipeline):
-        return None
-    for name in value._lora_fx_held.is_linear:
-        adapter_of(vars(value)[name])  # warns of changes to the base, which a save leaves behind
-    return value.adapter

@@ -6,7 +6,7 @@ import sys
 from torch import Tensor
 
 from ..._files.encode import PREFIX, Encoded
-from ..._files.save import OTHER_FORMAT, OtherFormat
+from ..._files.formats import OtherFormat
 from ..._model.parts import entries_of_part, origin_of_part, part_names
 from ..._value.entries import Factors
 from ..._value.origin import Origin
@@ -17,8 +17,7 @@ WEIGHTS = "pytorch_lora_weights.safetensors"
 METADATA = "lora_adapter_metadata"  # in the header: each component's PEFT config, keys prefixed
 
 
-@OTHER_FORMAT.register
-def _for_diffusers(encoded: Encoded) -> OtherFormat | None:
+def for_diffusers(encoded: Encoded) -> OtherFormat | None:
     entries, origin = encoded.entries, encoded.origin
     if origin.family == PIPELINE:
         parts = {

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..._bind.entrance import Entrance
-from ..._call.requests import REQUEST, TAKES_REQUESTS
-from ..._call.routing import STEERING, is_off, main_input
+from ..._call.conventions import main_input
+from ..._call.routing import is_off
 from ..._errors import OptionError, RowError
 from ..._model.tree import is_subclass, unwrap
 from ..._torch.constant import class_constant
@@ -67,28 +67,16 @@ def _is_one(scale: object) -> bool:
 
 
 @class_constant
-def _takes_scale(cls: type) -> bool:
+def takes_scale(cls: type) -> bool:
     return is_subclass(cls, "diffusers", "ModelMixin")
 
 
-@TAKES_REQUESTS.register
-def _takes_requests(cls: type) -> bool | None:
-    return _takes_scale(cls) or None
-
-
-@REQUEST.register
-def _request(kwargs: Mapping[str, object]) -> str | None:
-    scale = scale_in(kwargs)
-    return '"scale"' if scale is not None and scale != 1 else None
-
-
-@STEERING.register
-def _steering(
+def steered(
     model: nn.Module, selection: Selection | None, kwargs: dict[str, object]
 ) -> tuple[Selection | None, Tensor | None] | None:
     if _SETTINGS in kwargs:
         settings = cast(dict[str, Tensor], kwargs.pop(_SETTINGS))
-    elif scale_in(kwargs) is not None and _takes_scale(type(model)):
+    elif scale_in(kwargs) is not None and takes_scale(type(model)):
         scale = _take_scale(model, kwargs)
         if not torch.compiler.is_compiling() and _is_one(scale):
             return None

@@ -13,17 +13,14 @@ from typing import cast
 import torch
 from torch import nn
 
-from ..._bind.bind import ROOT_MIXIN
 from ..._bind.bound import Bound
-from ..._call.engine import AROUND_CALL
 from ..._errors import UnsupportedError
 from ..._model.tree import is_subclass, unwrap
 from .bound_pipeline import BoundPipeline
 from .components import is_pipeline, kind_of
 
 
-@AROUND_CALL.register
-def _refuse_a_lost_scale(model: nn.Module) -> None:
+def refuse_a_lost_scale(model: nn.Module) -> None:
     if "diffusers" not in sys.modules or not isinstance(model, Bound) or not model._lora_fx_below:
         return
     frame: FrameType | None = sys._getframe()
@@ -54,12 +51,11 @@ class _Encoder:
 
     def named_modules(self, *args: object, **kwargs: object) -> Iterator[tuple[str, nn.Module]]:
         if not torch.compiler.is_compiling():
-            _refuse_a_lost_scale(cast(nn.Module, self))
+            refuse_a_lost_scale(cast(nn.Module, self))
         return super().named_modules(*args, **kwargs)  # type: ignore[misc, no-any-return]
 
 
-@ROOT_MIXIN.register
-def _encoder_mixin(cls: type) -> type | None:
+def encoder_mixin(cls: type) -> type | None:
     is_encoder = is_subclass(cls, "transformers", "PreTrainedModel") and not hasattr(
         cls, "generate"
     )

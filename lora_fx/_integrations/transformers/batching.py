@@ -12,7 +12,8 @@ from ..._call.functional import functional
 from ..._errors import OptionError, UnsupportedError
 from ..._many.pool import Pool
 from ..._model.owned import owned_copy
-from ..._model.tree import is_a, is_bound, is_spread, unwrap
+from ..._model.placements import is_spread
+from ..._model.tree import is_a, is_bound, unwrap
 from .batching_internals import Manager, make_manager, require_known_engine
 
 if TYPE_CHECKING:

@@ -19,7 +19,8 @@ from ..._errors import FileError, MismatchError, listing
 from ..._files.atomic import WEIGHTS, replace_file, writing_to
 from ..._files.encode import Encoded
 from ..._files.save import write
-from ..._model.tree import SLOTS, is_spread
+from ..._model.placements import is_spread
+from ..._model.tree import SLOTS
 from ..._torch.modules import WRAPPED
 from ..._value.adapter import as_adapter
 from .cards import mark_as_adapter

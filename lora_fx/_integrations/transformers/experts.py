@@ -7,12 +7,9 @@ from typing import TYPE_CHECKING, Protocol, cast
 import torch
 from torch import Tensor, nn
 
-from ..._call.call import LAYER_CLASS
 from ..._call.experts import Experts
-from ..._model.row_axes import KNOWN_ROWS
 from ..._model.tree import plain_class
 from ..._routing.spans import FIRST, FOLDED
-from . import rows
 from .expert_kernels import pairs_for
 
 if TYPE_CHECKING:
@@ -123,8 +120,7 @@ class Llama4Experts(Experts):
         return project("down_proj", up * cast(_Module, self.module).act_fn(gate)).flatten(0, 1)
 
 
-@LAYER_CLASS.register
-def _layer_class(cls: type) -> type[Experts] | None:
+def experts_layer_class(cls: type) -> type[Experts] | None:
     """Goes by the forward, so a subclass that brings its own is not taken for its parent."""
     forward = getattr(cls, "forward", None)
     if not inspect.isfunction(forward):
@@ -140,10 +136,13 @@ def _layer_class(cls: type) -> type[Experts] | None:
     return RoutedExperts if is_stock else UsersRoutedExperts
 
 
-@KNOWN_ROWS.register  # after `rows`, whose answer for anything called "experts" this corrects
-def _folded_experts(modules: Mapping[str, nn.Module]) -> dict[str, str] | None:
-    """Fused experts get all the tokens of the block around them, one row after another."""
+def folded_experts(modules: Mapping[str, nn.Module], known: Mapping[str, str]) -> dict[str, str]:
+    """Fused experts get all the tokens of the block around them, one row after another.
+
+    This corrects `known`, which has no rows for anything that is called "experts".
+    """
     classes = {path: plain_class(m) for path, m in modules.items() if path.endswith(".experts")}
-    fused = [p for p, c in classes.items() if _layer_class(c) and c.__name__ not in _SOME_TOKENS]
-    known = (rows._known_rows(modules) if fused else None) or {}
+    fused = [
+        p for p, c in classes.items() if experts_layer_class(c) and c.__name__ not in _SOME_TOKENS
+    ]
     return {path: FOLDED for path in fused if known.get(path.rpartition(".")[0]) == FIRST}

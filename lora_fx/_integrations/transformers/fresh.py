@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from ..._model.fresh import FRESH, Fresh
+from ..._model.libraries import Fresh
 from ..._model.tree import join, walk
 from .origin import as_pretrained
 
@@ -16,8 +16,7 @@ if TYPE_CHECKING:
 _LOADED = "_is_hf_initialized"
 
 
-@FRESH.register
-def _fresh(module: nn.Module) -> Fresh | None:
+def made_up_tensors(module: nn.Module) -> Fresh | None:
     if (model := as_pretrained(module)) is None:
         return None
     # Quantizing, sharding and offloading make new objects, which have lost the mark.

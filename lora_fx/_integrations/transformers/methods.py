@@ -1,4 +1,4 @@
-"""transformers' methods and arguments that would miss the adapter: each works or says what does."""
+"""transformers' methods that would miss the adapter: each works or says what does."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, cast
@@ -6,32 +6,13 @@ from typing import TYPE_CHECKING, NoReturn, cast
 from torch import nn
 
 from ..._bind.bound import Bound
-from ..._call.routing import STEERING
 from ..._errors import UnsupportedError
-from ..._model.tree import unwrap
-from ..._torch.constant import class_constant
-from ..._value.selection import Selection
 from .resize import resize
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _NAME = "default"  # what PEFT calls a model's only adapter
-
-
-@class_constant
-def _swallows_keywords(cls: type) -> bool:
-    """transformers' own forwards take any keyword. Someone else's may have a use for it."""
-    return str(getattr(cls, "forward").__module__).startswith("transformers.")  # noqa: B009
-
-
-@STEERING.register
-def _refuse_names(model: nn.Module, _: Selection | None, kwargs: dict[str, object]) -> None:
-    if kwargs.get("adapter_names") is not None and _swallows_keywords(type(unwrap(model))):
-        raise UnsupportedError(
-            "adapter_names= is PEFT's, and this model would ignore it: run or bind "
-            "lx.stack({name: adapter}).select(names), with None for a row of the base"
-        )
 
 
 def _refusal(name: str, way_out: str) -> Callable[..., NoReturn]:

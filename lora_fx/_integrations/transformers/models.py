@@ -1,61 +1,86 @@
-"""What copying, binding and merging need to know of a transformers model."""
+"""What lora_fx knows of a transformers model, other than how it is called."""
 
 import inspect
 from typing import TYPE_CHECKING, cast
 
 from torch import nn
 
-from ..._bind.bind import INNER_MIXIN, ROOT_MIXIN
-from ..._model.merge import UNTIED
-from ..._model.owned import IS_SETTINGS
-from ..._model.references import CACHES
+from ..._model.libraries import Fresh, ModelLibrary
 from ..._model.tree import Modules, assign, is_a, is_subclass
+from ..._value.origin import Origin
 from .bound import Pretrained
+from .experts import folded_experts
+from .fresh import made_up_tensors
 from .methods import InnerMethods, RootMethods
+from .origin import identity_of
+from .rows import known_rows, known_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+
+_TASK_HEADS = ("score", "classifier", "qa_outputs")
 
 
 def _is_model_class(cls: type) -> bool:
     return is_subclass(cls, "transformers", "PreTrainedModel")
 
 
-@CACHES.register
-def _caches(cls: type) -> tuple[str, ...] | None:
-    """The compiled decode step, and the manager whose cache holds the base's keys and values."""
-    names = ("_compiled_call", "_last_compile_config", "_cached_continuous_batching_manager")
-    return names if _is_model_class(cls) else None
-
-
-@IS_SETTINGS.register
-def _is_config(name: str, value: object) -> bool | None:
-    """`Trainer` and `generate` edit these."""
-    return (name in ("config", "generation_config") and hasattr(value, "to_json_string")) or None
-
-
 class BoundPretrained(RootMethods, Pretrained):
     pass
 
 
-@ROOT_MIXIN.register
-def _mixin(cls: type) -> type | None:
-    return BoundPretrained if _is_model_class(cls) else None
+class Transformers(ModelLibrary):
+    def identity(self, model: nn.Module) -> Origin | None:
+        return identity_of(model)
 
+    def heads(self, module: nn.Module) -> list[nn.Module | None]:
+        if not is_a(module, "transformers", "PreTrainedModel"):
+            return []
+        output = cast("PreTrainedModel", module).get_output_embeddings()  # type: ignore[no-untyped-call]
+        return [output, *(module._modules.get(name) for name in _TASK_HEADS)]
 
-@INNER_MIXIN.register
-def _inner_mixin(cls: type) -> type | None:
-    return InnerMethods if _is_model_class(cls) else None
+    def input_embedding(self, model: nn.Module) -> nn.Module | None:
+        """Other libraries' models copy this method's name, so any model that has it is asked."""
+        find = getattr(model, "get_input_embeddings", None)
+        return None if find is None else cast(nn.Module, find())
 
+    def output_head(self, model: nn.Module) -> nn.Module | None:
+        head: nn.Module | None = getattr(model, "get_output_embeddings", lambda: None)()
+        return head
 
-@UNTIED.register
-def _untie_configs(modules: Modules, split: set[str]) -> None:
-    found = {p: m for p, m in modules.items() if is_a(m, "transformers", "PreTrainedModel")}
-    models = cast("dict[str, PreTrainedModel]", found)
-    scaled = {id(model.config) for model in models.values() if _flag_scales_output(model)}
-    for path, model in models.items():
-        names = {key.removeprefix(f"{path}.") for key in split}
-        _untie_config(model, names, has_flag=id(model.config) not in scaled)
+    def fresh_tensors(self, model: nn.Module) -> Fresh | None:
+        return made_up_tensors(model)
+
+    def row_arrangements(self, modules: Modules) -> dict[str, str]:
+        known = known_rows(modules)
+        return known | folded_experts(modules, known)
+
+    def token_sources(self, modules: Modules) -> dict[str, str]:
+        return known_tokens(modules)
+
+    def root_mixins(self, cls: type) -> list[type]:
+        return [BoundPretrained] if _is_model_class(cls) else []
+
+    def inner_mixins(self, cls: type) -> list[type]:
+        return [InnerMethods] if _is_model_class(cls) else []
+
+    def caches(self, cls: type) -> tuple[str, ...]:
+        """The compiled decode step, and the manager whose cache has the base's keys."""
+        names = ("_compiled_call", "_last_compile_config", "_cached_continuous_batching_manager")
+        return names if _is_model_class(cls) else ()
+
+    def is_settings(self, name: str, value: object) -> bool:
+        """`Trainer` and `generate` edit these."""
+        return name in ("config", "generation_config") and hasattr(value, "to_json_string")
+
+    def after_untying(self, modules: Modules, split: set[str]) -> None:
+        found = {p: m for p, m in modules.items() if is_a(m, "transformers", "PreTrainedModel")}
+        models = cast("dict[str, PreTrainedModel]", found)
+        scaled = {id(model.config) for model in models.values() if _flag_scales_output(model)}
+        for path, model in models.items():
+            names = {key.removeprefix(f"{path}.") for key in split}
+            _untie_config(model, names, has_flag=id(model.config) not in scaled)
 
 
 def _flag_scales_output(model: "PreTrainedModel") -> bool:

@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING, cast
 
 from torch import nn
 
-from ..._files.replaced import OUTPUT_HEAD
-from ..._model.describe import IDENTITY
 from ..._model.tree import is_a
 from ..._value.origin import Origin
 
@@ -28,8 +26,7 @@ def as_pretrained(module: nn.Module) -> "PreTrainedModel | None":
     return cast("PreTrainedModel", module) if known else None
 
 
-@IDENTITY.register
-def _identity(root: nn.Module) -> Origin | None:
+def identity_of(root: nn.Module) -> Origin | None:
     if (model := as_pretrained(root)) is None:
         return None
     # FSDP2 and lx.bind give a model a new class, which a reader could not import.
@@ -54,9 +51,3 @@ def _task(model: "PreTrainedModel") -> str | None:
     if name.endswith("ForConditionalGeneration") and model.main_input_name == "input_ids":
         return "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else None
     return next((task for ending, task in _TASKS.items() if name.endswith(ending)), None)
-
-
-@OUTPUT_HEAD.register
-def _output_head(model: nn.Module) -> nn.Module | None:
-    head: nn.Module | None = getattr(model, "get_output_embeddings", lambda: None)()
-    return head

@@ -2,38 +2,30 @@
 
 from torch import nn
 
-from ..._layers.quantized import IS_QUANTIZED_CLASS
-from ..._layers.rules import LIBRARY_RULE, OPAQUE, Rule
-from ..._model.plain import FORGET_QUANTIZATION
-from ..._model.tree import is_a
+from ..._layers.quantizer import Quantizer
+from ..._layers.rules import OPAQUE, Rule
+from ..._model.tree import is_a, is_subclass
 
 _MARKS = ("hf_quantizer", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit")
 _CONFIG_MARKS = ("quantization_config", "_is_quantized", "_pre_quantization_dtype")
 
 
-def _is_bitnet(cls: type) -> bool:
-    """Its weight is in floating point, but it is ternary, and the layer scales its own output."""
-    return cls.__name__ == "AutoBitLinear" and cls.__module__.startswith("transformers.")
+# BitNet's weight is in floating point, but it is ternary, and the layer scales its own output.
+_BITNET = "transformers", "AutoBitLinear"
+RULES: dict[tuple[str, str], Rule] = {_BITNET: OPAQUE}
 
 
-@LIBRARY_RULE.register
-def _rule(cls: type) -> Rule | None:
-    return OPAQUE if _is_bitnet(cls) else None
+class TransformersQuantizers(Quantizer):
+    def is_quantized_class(self, cls: type) -> bool:
+        return is_subclass(cls, *_BITNET)
 
-
-@IS_QUANTIZED_CLASS.register
-def _is_quantized_class(cls: type) -> bool | None:
-    return any(map(_is_bitnet, cls.__mro__)) or None
-
-
-@FORGET_QUANTIZATION.register
-def _forget(module: nn.Module) -> None:
-    if not is_a(module, "transformers", "PreTrainedModel"):
-        return
-    state = vars(module)
-    if state.pop("is_quantized", False):
-        state.pop("_weight_conversions", None)  # `save_pretrained` would undo the packing again
-    for name in _MARKS:
-        state.pop(name, None)
-    for name in _CONFIG_MARKS:
-        vars(module.config).pop(name, None)
+    def forget(self, module: nn.Module) -> None:
+        if not is_a(module, "transformers", "PreTrainedModel"):
+            return
+        state = vars(module)
+        if state.pop("is_quantized", False):
+            state.pop("_weight_conversions", None)  # `save_pretrained` would undo the packing again
+        for name in _MARKS:
+            state.pop(name, None)
+        for name in _CONFIG_MARKS:
+            vars(module.config).pop(name, None)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from ..._files.names import HISTORY, Expert
+from ..._files.formats import Expert, FileFormat
 from ..._model.tree import Modules
 from .origin import as_pretrained
 
@@ -89,16 +89,16 @@ class _Conversions:
         return []
 
 
-@HISTORY.register
-def _history(modules: Modules) -> _Conversions | None:
-    if as_pretrained(modules[""]) is None:
-        return None
-    # The table has nothing for a class from outside transformers (a user's subclass, or FSDP2's),
-    # and it would take a wrapper's name for part of a path. So it is shown a plain tree.
-    plain = {path: m if as_pretrained(m) is None else _native(m) for path, m in modules.items()}
-    vars(plain[""])["named_modules"] = lambda **_: iter(plain.items())
-    model = as_pretrained(plain[""])
-    return None if model is None else _Conversions(model)
+class TransformersRenames(FileFormat):
+    def history(self, modules: Modules) -> _Conversions | None:
+        if as_pretrained(modules[""]) is None:
+            return None
+        # The table has nothing for a class from outside transformers (a subclass, or FSDP2's),
+        # and it would take a wrapper's name for part of a path. So it is shown a plain tree.
+        plain = {path: m if as_pretrained(m) is None else _native(m) for path, m in modules.items()}
+        vars(plain[""])["named_modules"] = lambda **_: iter(plain.items())
+        model = as_pretrained(plain[""])
+        return None if model is None else _Conversions(model)
 
 
 def _native(model: nn.Module) -> nn.Module:

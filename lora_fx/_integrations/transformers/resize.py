@@ -9,12 +9,13 @@ from torch.nn import functional as F
 from ..._bind.bound import Bound
 from ..._bind.reference import bind_like
 from ..._bind.samples import parameters_of, sample
+from ..._bind.unbind import unbind
 from ..._errors import UnsupportedError
 from ..._model.copies import redirect
 from ..._model.describe import describe
 from ..._model.init import ties
-from ..._model.merge import UNBIND
-from ..._model.tree import Modules, is_spread, join, owner, walk
+from ..._model.placements import is_spread
+from ..._model.tree import Modules, join, owner, walk
 from ..._model.values import placement, replacement
 from ..._value.adapter import Adapter
 from ..._value.entries import Entry, Factors, Replacement, Tied, Tokens, untied
@@ -29,7 +30,7 @@ def resize(bound: Bound, resize_plain: Callable[[nn.Module], object]) -> None:
             "cannot resize a bound model that is sharded, or whose adapter is a selection or "
             "computed from others: resize the base first, then call lx.init and lx.bind"
         )
-    plain, adapter = UNBIND.each(bound)[0]
+    plain, adapter = unbind(bound)
     shapes = {key: p.shape for key, p in parameters_of(dict(walk(plain))).items()}
     resize_plain(plain)
     modules = dict(walk(plain))

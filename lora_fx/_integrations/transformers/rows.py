@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
-from ..._model.row_axes import KNOWN_ROWS, KNOWN_TOKENS, SHUFFLED_OR_SHARED
+from ..._model.row_axes import SHUFFLED_OR_SHARED
 from ..._model.tree import is_a, is_under, join, plain_class
 from ..._routing.spans import (
     FIRST,
@@ -62,14 +62,12 @@ class _Part(NamedTuple):
     decoder: bool  # of an encoder-decoder, whose tokens are not those of the main input
 
 
-@KNOWN_ROWS.register
-def _known_rows(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+def known_rows(modules: Mapping[str, nn.Module]) -> dict[str, str]:
     parts = _parts(modules)
     return {path: _arrangement(path, modules[path], part) for path, part in parts.items()}
 
 
-@KNOWN_TOKENS.register
-def _known_tokens(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+def known_tokens(modules: Mapping[str, nn.Module]) -> dict[str, str]:
     parts = _parts(modules)
     heads = [head for path in parts if _is_stock(modules[path]) for head in _heads(path, modules)]
     kept = {path: KEPT_TOKENS for head in heads for path in parts if is_under(path, head)}

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._call.conventions import Args, Kwargs
+from .._call.functional import functional
+from .._call.routing import require_in_range
 from .._distributed.gather import gather
 from .._errors import MismatchError, OptionError, listing
 from .._model.row_axes import RowAxis
@@ -13,9 +16,6 @@ from .._value.adapter import Adapter, assemble
 from .._value.entries import tensor_names
 from .._value.origin import Origin
 from .._value.selection import Selection
-from .engine import Args, Kwargs
-from .functional import functional
-from .routing import require_in_range
 
 _CHOICE = ("ids", "strength", "weights")  # the tensors of a selection that are not the bank's
 

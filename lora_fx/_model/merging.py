@@ -1,15 +1,13 @@
-"""`lx.merge`: a new plain model with the update folded in. The original is never touched."""
+"""A new plain model with the update folded in. The original is never touched."""
 
 import warnings
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 
-from .._distributed.gather import gather, is_distributed, shard_like
-from .._errors import LoraWarning, OptionError, UnsupportedError, listing
-from .._hooks import Hook
+from .._distributed.gather import is_distributed, shard_like
+from .._errors import LoraWarning, UnsupportedError, listing
 from .._layers.dense import changed_names, folded, merged_parameter
 from .._layers.quantized import is_quantized
 from .._layers.rules import OPAQUE, rule_of
@@ -18,61 +16,25 @@ from .._value.entries import Entry, Factors, Replacement, Tied, map_tensors, unt
 from .bypass import bypass_of
 from .exposure import Exposure
 from .fit import require_fit
+from .libraries import LIBRARIES
 from .owned import owned_copy
+from .placements import PLACEMENTS
 from .plain import dequantize_layers, own_storage
 from .references import References
-from .tree import Modules, as_module, is_bound, join, owner, walk
-from .values import settle, values_of
+from .tree import Modules, join, owner, walk
+from .values import values_of
 
 # Warn when rounding moves a layer's update by more than this share of its norm.
 LOST_SHARE = 0.1
 
-# Given the model, its copy and the copy's tensors that are about to change: a context to do it in.
-WHILE_MERGING: Hook[[nn.Module, nn.Module, list[Tensor]], AbstractContextManager[None]] = Hook()
-# Told of the merged model's modules, and of the tensors in it that are no longer tied.
-UNTIED: Hook[[Modules, set[str]], None] = Hook()
-# A bound model as a plain copy of its base, and its adapter. `_bind/` answers this one.
-UNBIND: Hook[[nn.Module], tuple[nn.Module, object]] = Hook()
-# For an object that holds several models and is no module: a new one, with those merged. Asked
-# with `merge`'s arguments.
-MERGE_PARTS: Hook[[object, Adapter | None, bool, bool], object] = Hook()
 
 Parts = dict[str, Entry]  # under "" for a module itself, else by the name of its tensor
 
 
-@torch.no_grad()
-def merge(
-    model: object,
-    adapter: Adapter | None = None,
-    *,
-    copy: bool = False,
-    dequantize: bool = False,
-) -> Any:
-    """A new model of the same class whose weights hold the update, summed in fp32.
-
-    Args:
-        model: The base or a pipeline, or a bound one. It is not changed. If it is sharded by
-            `fully_shard`, the result is too, and every rank must call this.
-        adapter: The adapter to fold in. Leave it out for a bound model.
-        copy: Share no storage with `model`. Otherwise every untouched weight is shared, so pass
-            this if you will train the result or load weights into it.
-        dequantize: Turn a quantized base into a plain model, with the values that it computes with.
-
-    Returns:
-        A plain model or pipeline that needs nothing from lora_fx.
-
-    Example:
-        >>> model = nn.Linear(4, 3).requires_grad_(False)
-        >>> adapter, x = lx.init(model).map(torch.ones_like), torch.ones(2, 4)
-        >>> torch.allclose(lx.merge(model, adapter)(x), lx.functional(model)(adapter, x))
-        True
-    """
-    if not isinstance(model, nn.Module):
-        if (whole := MERGE_PARTS.first(model, adapter, copy, dequantize)) is not None:
-            return whole
-        model = as_module(model)  # raises
-    settle(model)
-    given, (model, adapter) = model, _base_and_adapter(model, adapter)
+def merged_copy(
+    model: nn.Module, adapter: Adapter, apart_from: nn.Module | None, dequantize: bool
+) -> nn.Module:
+    """The result shares each untouched weight with `model`, but no storage with `apart_from`."""
     entries = untied(adapter)
     require_fit(model, entries)
     merged = owned_copy(model, requires_grad=lambda parameter: parameter.requires_grad)
@@ -96,15 +58,15 @@ def merge(
     ]
     lost: dict[str, float] = {}
     with ExitStack() as contexts:
-        for context in WHILE_MERGING.each(model, merged, changed):
-            contexts.enter_context(context)
+        for placement in PLACEMENTS:
+            contexts.enter_context(placement.while_merging(model, merged, changed))
         ties = _tied_groups(modules)
         for path, own in parts.values():
             _merge_module(path, modules[path], own, {k for keys in ties for k in keys}, lost)
         _keep_following(modules, adapter, ties)
         _settle_ties(modules, ties)
-        if copy:
-            own_storage(merged, given)
+        if apart_from is not None:
+            own_storage(merged, apart_from)
     if lost:
         worst = max(lost, key=lambda key: lost[key])
         warnings.warn(
@@ -112,25 +74,9 @@ def merge(
             f"over {LOST_SHARE:.0%} in {len(lost)} tensor(s) in all. Merge into an fp32 copy of "
             "the model, or run the adapter unmerged",
             LoraWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return merged
-
-
-def _base_and_adapter(model: nn.Module, adapter: object) -> tuple[nn.Module, Adapter]:
-    if is_bound(model):
-        if adapter is not None:
-            raise UnsupportedError(
-                "a bound model has an adapter already: call lx.merge(bound), or merge into the "
-                "plain model"
-            )
-        model, adapter = UNBIND.each(model)[0]
-    if not isinstance(adapter, Adapter):
-        raise OptionError(
-            f"expected an lx.Adapter, or a model bound to one, got {type(adapter).__name__}; "
-            "for a bank, merge bank[i]"
-        )
-    return model, gather(adapter)
 
 
 def _require_no_bypass(model: nn.Module, merged: nn.Module, paths: list[str]) -> None:
@@ -184,7 +130,7 @@ def _merge_module(
                 f"lora_bias gave {path!r} a bias that the model's config does not have, so "
                 "from_pretrained would drop it: keep this model, or its state dict",
                 LoraWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
 
 
@@ -240,5 +186,5 @@ def _settle_ties(modules: Modules, ties: list[list[str]]) -> None:
             kept += [value] if same is None else []
             modules[path]._parameters[name] = value if same is None else same
         split.update(keys if len(kept) > 1 else ())
-    if split:
-        UNTIED.each(modules, split)
+    for library in LIBRARIES if split else ():
+        library.after_untying(modules, split)

@@ -3,10 +3,10 @@
 from torch import nn
 
 from .._errors import TargetError
-from .._model.targets import Targets, matching
-from .._model.tree import Modules, is_under, walk
 from .._torch.constant import with_own_code
 from .._torch.modules import call_module, compile_in_place
+from .targets import Targets, matching
+from .tree import Modules, is_under, walk
 
 
 def compile_blocks(model: nn.Module, blocks: Targets | None = None, **options: object) -> list[str]:

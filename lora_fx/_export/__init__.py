@@ -1,0 +1,1 @@
+"""Programs that take an adapter as an input, and run without lora_fx."""

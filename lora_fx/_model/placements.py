@@ -1,0 +1,74 @@
+"""`Placement`: what lora_fx asks of a library that shards, offloads or moves a model's tensors."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor, nn
+
+
+class Placement:
+    """An integration overrides what applies to it."""
+
+    def is_sharded(self, module: nn.Module) -> bool:
+        """Whether this very module spreads its parameters over several processes."""
+        return False
+
+    def is_manager(self, cls: type) -> bool:
+        """Whether objects of this class manage a model's tensors, and so must never be copied."""
+        return False
+
+    # Reading a model's tensors.
+
+    def execution_device(self, module: nn.Module) -> torch.device | None:
+        """The device that a module runs on, if that is not where its weights are kept."""
+        return None
+
+    def offloaded(self, module: nn.Module, name: str) -> Tensor | None:
+        """The values of a module's tensor that is on the meta device, if they are elsewhere."""
+        return None
+
+    def require_readable(self, module: nn.Module) -> None:
+        """Raise if the library has emptied the module's own tensors."""
+
+    def readable_copy(self, model: nn.Module) -> nn.Module | None:
+        """For a model whose tensors hold garbage between calls: a copy with their real values."""
+        return None
+
+    def settle(self, model: nn.Module) -> None:
+        """Before a model's parameters are read, put back what a call has left gathered."""
+
+    def gathered_slots(self, wrapper: nn.Module, bound: nn.Module) -> dict[str, Tensor] | None:
+        """If `wrapper` keeps a bound model's tensors flat: its adapter's, whole, by their keys.
+
+        Every rank calls this.
+        """
+        return None
+
+    def while_merging(
+        self, model: nn.Module, merged: nn.Module, changed: list[Tensor]
+    ) -> AbstractContextManager[None]:
+        """The context in which `lx.merge` writes to the `changed` tensors of the model's copy."""
+        return nullcontext()
+
+    # Calling a model.
+
+    def inner_forward(self, module: nn.Module) -> str | None:
+        """If the library has wrapped this module's forward: the attribute with the real one."""
+        return None
+
+    def stand_in(self, wrapper: nn.Module, inside: Callable[[], nn.Module]) -> nn.Module | None:
+        """For a wrapper whose state must stay in one place: a module that acts for it."""
+        return None
+
+    def before_call(self, model: nn.Module) -> Callable[[], None] | None:
+        """Runs before each eager call, on or off. What it returns runs after the call."""
+        return None
+
+
+PLACEMENTS: list[Placement] = []  # filled by _integrations/__init__.py
+
+
+def is_spread(model: nn.Module) -> bool:
+    """Whether every rank must take part in reading this model."""
+    return any(p.is_sharded(module) for module in model.modules() for p in PLACEMENTS)
