@@ -78,8 +78,8 @@ class Layer(Tensors):
         y = F.linear(x, weight, tensors["bias"])
         spans = None if self.route.extent is None else self._spans(x)
         if spans is None or spans.are_first_axis_of(x):
-            return product(x, own, self._choice(), y)
-        return spans.join(product(spans.split(x), own, self._choice(), spans.split(y)))
+            return product(x, own, self._choice(), y, spare=True)
+        return spans.join(product(spans.split(x), own, self._choice(), spans.split(y), spare=True))
 
     def _bare_factors(self) -> Factors | None:
         """The entry, if this is the usual case: factors and nothing else on an `nn.Linear`."""

@@ -17,7 +17,7 @@ from .._model.targets import ALL_LINEAR, Targets
 from .._torch.static import keep_static
 from .._torch.tensors import assert_in_graph, is_transformed
 from .._value.adapter import Adapter
-from .._value.entries import Entry, outline, pack, unpack, untied
+from .._value.entries import Entry, Factors, outline, pack, unpack, untied
 from .._value.origin import Origin, joined
 from .._value.selection import Selection
 from .._value.validate import float_dtype, positive_int
@@ -110,6 +110,11 @@ class Bank:
             with torch.inference_mode(False), torch.enable_grad():
                 again = stack(self._sources)
             vars(self).update(vars(again), _names=self._names)
+            return
+        # Earlier releases stored `b` in another order. A selection may hold these very tensors.
+        for entry in unpack(self._layout, self._tensors).values():
+            if isinstance(entry, Factors) and entry.b.stride(-2) != 1:
+                entry.b.data = refill.arranged(entry).b
 
     def __len__(self) -> int:
         return len(self._names)

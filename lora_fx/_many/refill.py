@@ -9,6 +9,7 @@ from torch import Tensor
 from .._errors import MismatchError, listing, suggest
 from .._value.adapter import Adapter
 from .._value.entries import (
+    E,
     Entry,
     Factors,
     Replacement,
@@ -58,17 +59,17 @@ def empty_slots(entry: Entry, slots: int) -> Entry:
     return stored
 
 
-def arranged(stacked: Entry) -> Entry:
-    """Keep a half-precision `b` rank by rank, so that a CPU widens whole vectors of outputs.
+def arranged(stacked: E) -> E:
+    """Keep a serving bank's `b` rank by rank, so that a CPU sums whole rows of outputs.
 
-    The strides follow from dtype, device and `requires_grad`, so one layout is still one graph.
+    The strides follow from the device and `requires_grad`, so one layout is still one graph.
     """
     if not isinstance(stacked, Factors):
         return stacked
     b = stacked.b
-    if b.dtype.itemsize > 2 or b.requires_grad or b.device.type != "cpu":
+    if b.requires_grad or b.device.type != "cpu":
         return stacked
-    return stacked._replace(b=b.mT.clone(memory_format=torch.contiguous_format).mT)
+    return with_fields(stacked, {"b": b.mT.clone(memory_format=torch.contiguous_format).mT})
 
 
 def prepare(stored: Mapping[str, Entry], entries: Mapping[str, Entry]) -> Filling:

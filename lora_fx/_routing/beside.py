@@ -13,7 +13,7 @@ from .._layers.dense import dora_gain
 from .._layers.matmul import cast, per_span, select
 from .._layers.rules import Embedding, Rule, look_up
 from .._value.entries import Factors, map_tensors
-from .choice import Choice
+from .choice import Choice, is_readable
 from .products import one_matrix, product
 
 
@@ -29,6 +29,10 @@ class Base(NamedTuple):
 
 def adapted(base: Base, f: Factors, x: Tensor, y: Tensor, choice: Choice) -> Tensor:
     """The layer's output with the update, given its input `x` and its base output `y`."""
+    if choice.is_idle(y, f):
+        return y
+    if f.active is not None and is_readable(y) and choice.among(f.active).is_idle(y, f):
+        f = f._replace(magnitude=None)  # the bank has room for DoRA, but no span chose it
     rule = base.rule
     dropped = _dropout(x, choice.dropout(f)) if has_dropout(base.module, f) else x
     down = None if rule.is_matrix_product else partial(rule.down, base.module)

@@ -3,14 +3,26 @@
 A span is a run of tokens that make one choice: a row of the batch, or a single token.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from .._layers.matmul import per_span, select, take
+from .._torch.tensors import is_transformed
 from .._value.entries import E, Factors, groups, map_tensors
+from .bags import Bags
 from .sorting import Blocks, Groups, into_blocks, into_groups
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether a layer with this input may look at its choice: in eager mode, on a CPU.
+
+    Reading makes the host wait for any other device, and a trace would keep what it saw once.
+    """
+    if is_transformed() or type(x) is not Tensor or not x.is_cpu:
+        return False
+    return not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 class Choice:
@@ -33,6 +45,8 @@ class Choice:
         self.ids, self.on, self.strength, self.mixed = ids, on, strength, mixed
         self._blocks: Blocks | None = None
         self._groups: Groups | None = None
+        self._bags: dict[tuple[int, ...], Bags] = {}
+        self._count_on: int | None = None
 
     @property
     def slots_differ(self) -> bool:
@@ -42,6 +56,29 @@ class Choice:
     def any_on(self) -> Tensor | None:
         """Whether each span has any update."""
         return self.on.any(-1) if self.mixed and self.on is not None else self.on
+
+    def _counted(self, on: Tensor) -> int:
+        if self._count_on is None:
+            self._count_on = int(on.sum())
+        return self._count_on
+
+    def is_all_on(self, x: Tensor) -> bool:
+        """Whether a layer with this input can tell that nothing is off."""
+        return self.on is None or (is_readable(x) and self._counted(self.on) == self.on.numel())
+
+    def is_idle(self, x: Tensor, entry: Iterable[object]) -> bool:
+        """Whether a layer with this input can tell that it has no use for the entry's tensors."""
+        if self.on is None or not is_readable(x) or self._counted(self.on):
+            return False
+        tensors = [t for t in (*entry, self.strength) if isinstance(t, Tensor)]
+        return not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
+
+    def among(self, active: Tensor | None) -> "Choice":
+        """The choice, with the spans off whose slot is not active."""
+        if active is None:
+            return self
+        active = self.pick(active)
+        return Choice(self.ids, active if self.on is None else self.on & active)
 
     def map_spans(self, fn: Callable[[Tensor], Tensor]) -> "Choice":
         """The choice with `fn` applied to each tensor that differs by span."""
@@ -65,12 +102,21 @@ class Choice:
 
     def pick(self, stacked: Tensor) -> Tensor:
         """A copy of each chosen slot. Only for tensors no larger than a token's input or output."""
-        return stacked if self.ids is None else take(stacked, self.ids)
+        if self.ids is None:
+            return stacked
+        if not self.ids.ndim and not torch.is_grad_enabled() and is_readable(stacked):
+            return stacked[int(self.ids)]  # one slot for all, which needs no copy
+        if stacked.ndim > 2 and not torch.compiler.is_compiling() and stacked.stride(-2) == 1:
+            return take(stacked.mT, self.ids).mT  # it is stored transposed, and is copied so
+        return take(stacked, self.ids)
 
     def scale(self, f: Factors) -> Tensor:
         """What each chosen `b @ a` is multiplied by. Gradients reach the strength alone."""
-        scale = self.pick(f.scale.detach()) if f.scale.ndim else f.scale.detach()
-        return scale if self.strength is None else scale * self.strength
+        scale = f.scale.detach()
+        scale = self.pick(scale) if scale.ndim else scale
+        if self.strength is None:
+            return scale
+        return (per_span(scale, self.strength) if scale.ndim == 1 else scale) * self.strength
 
     def bias(self, f: Factors) -> Tensor | None:
         """The bias that the update adds to each span, scaled."""
@@ -122,11 +168,21 @@ class Choice:
             self._blocks = blocks
         return blocks
 
-    def groups(self, slots: int) -> Groups:
+    def groups(self) -> Groups:
         assert self.ids is not None
         if self._groups is None:
-            self._groups = into_groups(self.ids, self.on, slots)
+            self._groups = into_groups(self.ids, self.on)
         return self._groups
+
+    def bags(self, tokens: int, slots: int, rank: int) -> Bags:
+        """The bags of so many tokens, in a table of all the bank's slots or of those in use."""
+        if (key := (tokens, slots, rank)) not in self._bags:
+            assert self.ids is not None
+            ids, used = self.ids, self.groups().slots
+            if slots == len(used):
+                ids = torch.searchsorted(ids.new_tensor(used), ids.contiguous())
+            self._bags[key] = Bags(ids.reshape(len(ids), -1), self.on, *key)
+        return self._bags[key]
 
 
 def strengthened(f: Factors, strength: Tensor) -> Factors:

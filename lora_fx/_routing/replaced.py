@@ -8,12 +8,16 @@ from .._layers.matmul import cast, per_span, select
 from .._layers.rules import look_up
 from .._value.entries import Tokens
 from .beside import Base
-from .choice import Choice
+from .choice import Choice, is_readable
 from .products import one_matrix
 
 
 def with_tokens(base: Base, tokens: Tokens, x: Tensor, y: Tensor, choice: Choice) -> Tensor:
     """The layer's output with the trained rows in place. In a bank, id -1 is padding."""
+    if is_readable(y) and tokens.ids.ndim == 2:
+        choice = choice.among((tokens.ids >= 0).any(-1))
+    if choice.is_idle(y, tokens):
+        return y
     ids = choice.pick(tokens.ids).long()
     if choice.on is not None:
         ids = torch.where(choice.on.unsqueeze(-1), ids, -1)
@@ -32,6 +36,8 @@ def with_tokens(base: Base, tokens: Tokens, x: Tensor, y: Tensor, choice: Choice
 
 def with_weight(base: Base, weights: Tensor, x: Tensor, y: Tensor, choice: Choice) -> Tensor:
     """The layer's output where each span that is on has its own slot of `weights`, uncopied."""
+    if choice.is_idle(y, (weights,)):
+        return y
     if base.rule.name == "embedding":
         return select(choice.on, _rows(base, weights, choice, x, x).to(y.dtype), y)
     matrices = weights.mT if base.rule.name == "transposed" else weights

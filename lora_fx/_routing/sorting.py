@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-_SMALL_GROUP = 24  # groups of a larger mean size are worth a product each
-
 
 class Blocks(NamedTuple):
     """Blocks of one size, each with one slot."""
@@ -44,40 +42,21 @@ def into_blocks(ids: Tensor, on: Tensor | None, slots: int, few_copies: bool = F
 
 
 class Groups(NamedTuple):
-    """One group for each slot, with no padding. Making it reads the ids, so it is for a CPU."""
+    """One group for each slot in use, with no padding. It reads the ids, so it is for a CPU."""
 
     members: Tensor  # the ids that are on, in the order of their slots
-    seats: Tensor  # (ids,): where each id is among the members
-    off: Tensor  # the ids that are off
-    used: Tensor  # the slots that have members
-    ends: Tensor  # (slots,): where each slot's members end
-    in_order: bool  # whether all are on and were sorted already, as in many a packed batch
-    even: Blocks | None  # the same in blocks of one size, if the groups are small
+    slots: list[int]
+    sizes: list[int]
+    starts: list[int] | None  # if each group's members lie side by side, as in a packed batch
 
 
-def into_groups(ids: Tensor, on: Tensor | None, slots: int) -> Groups:
-    keys = (ids if on is None else torch.where(on, ids, -1)).flatten()
-    order, counts = keys.argsort(stable=True), torch.bincount(keys + 1, minlength=slots + 1)
-    off, counts = int(counts[0]), counts[1:]
-    seats = (order.argsort() - off).clamp(min=0)
-    in_order = not off and torch.equal(keys[order], keys)
-    used, ends = counts.nonzero().squeeze(1), counts.cumsum(0).int()
-    # A group of one is a product with a vector, which is cheap as it is.
-    is_small = 1 < len(used) < 2 * int((counts > 1).sum())
-    is_small = is_small and len(keys) - off <= _SMALL_GROUP * len(used)
-    even = _evened(order[off:], seats, used, counts[used]) if is_small else None
-    return Groups(order[off:], seats, order[:off], used, ends, in_order, even)
-
-
-def _evened(members: Tensor, seats: Tensor, used: Tensor, counts: Tensor) -> Blocks:
-    """Blocks that about double the seats at most. A group's last member fills its spare seats."""
-    size = int(counts.max())
-    if size * len(used) > 2 * len(members):
-        size = -(-len(members) // len(used))
-    shares, ends = (counts + size - 1) // size, counts.cumsum(0)
-    group = torch.repeat_interleave(shares)  # of each block
-    turns = torch.arange(len(group) * size, device=used.device).view(-1, size)
-    turns = turns + (ends - counts - (shares.cumsum(0) - shares) * size)[group, None]
-    last = ends[group, None] - 1
-    real = (turns <= last).flatten().nonzero().squeeze(1)
-    return Blocks(used[group], members[turns.minimum(last)], real[seats])
+def into_groups(ids: Tensor, on: Tensor | None) -> Groups:
+    keys, order = (ids if on is None else torch.where(on, ids, -1)).flatten().sort(stable=True)
+    members = order[keys >= 0]
+    if not len(members):  # an empty product still gives the gradients their zeros
+        return Groups(members, [0], [0], [0])
+    slots, sizes = keys[keys >= 0].unique_consecutive(return_counts=True)
+    ends = sizes.cumsum(0)
+    starts = members[ends - sizes]
+    are_runs = torch.equal(members[ends - 1] - starts + 1, sizes)
+    return Groups(members, slots.tolist(), sizes.tolist(), starts.tolist() if are_runs else None)

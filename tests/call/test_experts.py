@@ -14,7 +14,6 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 import lora_fx as lx
 from lora_fx._check.compare import gradients
 from lora_fx._files.encode import Encoded
-from lora_fx._routing import forms
 from lora_fx.testing import (
     Case,
     assert_near,
@@ -26,6 +25,7 @@ from lora_fx.testing import (
     max_graphs,
     randomized,
 )
+from tests.helpers.forms import FORMS, force
 from tests.helpers.peft_oracle import peft_gradients, trained_with_peft
 from tests.helpers.scalars import compiled
 from tests.helpers.zoo import DECODER, EXPERTS, batch, build
@@ -158,12 +158,12 @@ def test_an_adapter_for_each_row(family, implementation):
     assert_near(got[2], dense_model(model, adapters[0])(**inputs).logits[2])
 
 
-@pytest.mark.parametrize("form", [None, "lookup", "grouped", "blocks", "mask"])
+@pytest.mark.parametrize("form", [None, *FORMS])
 @pytest.mark.parametrize("mixed", [False, True])
 @pytest.mark.parametrize("family", ["qwen3_moe", "llama4"])
 def test_an_adapter_or_a_mixture_for_each_token(family, mixed, form, monkeypatch):
     if form is not None:
-        monkeypatch.setattr(forms, "choose_form", lambda *_: form)
+        force(monkeypatch, form)
     model, lengths = built(family, "eager" if family == "llama4" else "auto"), [5, 2, 3, 4]
     adapters = adapters_for(model, 3)
     positions = torch.cat([torch.arange(length) for length in lengths])[None]

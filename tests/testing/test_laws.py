@@ -13,8 +13,8 @@ import lora_fx as lx
 from lora_fx import testing
 from lora_fx._check.compare import gradients
 from lora_fx._layers import lowrank
-from lora_fx._routing import forms
 from lora_fx.testing import strategies
+from tests.helpers.forms import FORMS, force
 
 
 @settings(max_examples=200)
@@ -93,16 +93,10 @@ def test_a_banks_row_equals_that_adapter_alone(case, data):
 
 
 @pytest.mark.parametrize("members", [0, 1, 3])
-@pytest.mark.parametrize("form", ["lookup", "grouped", "blocks", "mask"])
+@pytest.mark.parametrize("form", FORMS)
 def test_a_packed_sequence_is_as_it_is_alone_in_each_form(form, members, monkeypatch):
-    uses, dtypes = [], [d for d in strategies.DTYPES if form != "grouped" or d != torch.float64]
-
-    def forced(x, stacks, choice, whole=False):
-        uses.append(form != "grouped" or forms._can_group(x, stacks, choice))
-        return form if uses[-1] else "blocks"  # as when no token is on
-
     @settings(max_examples=8 if members == 1 else 20)
-    @given(strategies.models(dtypes, packed=True), st.data())
+    @given(strategies.models(packed=True), st.data())
     def check(drawn, data):
         model, x = drawn
         adapters = strategies.adapters(model, parts=not members, ranks=(8, 16))
@@ -111,9 +105,8 @@ def test_a_packed_sequence_is_as_it_is_alone_in_each_form(form, members, monkeyp
         weights = (ids + torch.arange(members) - 1.5) / 2 if members else None
         testing.check_packed(testing.Case(model, first, (x,)), others, ids, weights)
 
-    monkeypatch.setattr(forms, "choose_form", forced)
+    force(monkeypatch, form)
     check()
-    assert sum(uses) > len(uses) / 3
 
 
 @settings(max_examples=40)

@@ -5,18 +5,16 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from lora_fx import Factors
-from lora_fx._routing import forms
 from lora_fx._routing.choice import Choice
 from lora_fx._routing.products import one_matrix, product
 from lora_fx.testing import assert_near, max_graphs
+from tests.helpers.forms import FORMS, force
 from tests.helpers.memory import Largest
-
-FORMS = ["lookup", "grouped", "blocks", "mask"]
 
 
 @pytest.fixture(params=FORMS)
 def form(request, monkeypatch):
-    monkeypatch.setattr(forms, "choose_form", lambda *_: request.param)
+    force(monkeypatch, request.param)
     return request.param
 
 
@@ -96,10 +94,10 @@ def test_a_nan_stays_with_its_slot_and_is_not_lost(form, bad):
     assert bad == "b" or not got[3][0].isfinite().all()
 
 
-@pytest.mark.parametrize("forced", ["lookup", "blocks", "mask", None])
+@pytest.mark.parametrize("forced", ["copies", "copies in blocks", None])
 def test_one_graph_serves_every_choice_and_length(forced, monkeypatch):
     if forced:
-        monkeypatch.setattr(forms, "choose_form", lambda *_: forced)
+        force(monkeypatch, forced)
     f = bank(5)
     run = torch.compile(
         lambda x, ids: product(x, f, choice_of(ids)), backend="aot_eager", fullgraph=True
@@ -171,10 +169,7 @@ def test_no_form_reads_ids_on_an_accelerator(spans, slots):
 @pytest.mark.parametrize("members", [(), (2,)])
 @pytest.mark.parametrize(("slots", "crowd"), [(4, 0), (9, 0), (4, 27), (6, 27)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_small_groups_share_one_product_and_keep_a_nan_to_its_slot(
-    slots, crowd, members, dtype, monkeypatch
-):
-    monkeypatch.delattr(torch.nn.functional, "grouped_mm")  # which makes one for each slot
+def test_a_bank_of_any_dtype_keeps_a_nan_to_its_slot(slots, crowd, members, dtype, form):
     f, x = bank(slots, rank=8, width=16, out=24, dtype=dtype), torch.randn(45, 16)
     ids = torch.randint(-1, 4, (45, *members), generator=torch.Generator().manual_seed(0))
     ids[9 : 9 + crowd] = 2  # too many for one block
