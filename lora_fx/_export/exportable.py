@@ -1,5 +1,6 @@
 """`lx.exportable`: a model whose adapter is plain tensors, for programs that run without us."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from .._distributed.gather import gather
 from .._errors import MismatchError, OptionError, listing
 from .._model.row_axes import RowAxis
 from .._value.adapter import Adapter, assemble
-from .._value.entries import tensor_names
+from .._value.entries import tensor_names, without_gains
 from .._value.origin import Origin
 from .._value.selection import Selection
 
@@ -49,7 +50,8 @@ class Exportable(nn.Module):
             >>> list(lx.exportable(model, lx.init(model)).tensors(lx.init(model)))
             ['0.a', '0.b', '0.scale']
         """
-        tensors = _named(_as_value(adapter))
+        adapter = _as_value(adapter)
+        tensors = _named(adapter)
         kinds = {name: _kind(name, tensor) for name, tensor in tensors.items()}
         problems = [
             f"{name!r}: expected {self._kinds.get(name, 'none')}, got {kinds.get(name, 'none')}"
@@ -105,7 +107,9 @@ def _checked(ids: Tensor, slots: int) -> Tensor:
 def _as_value(adapter: object) -> Adapter | Selection:
     if isinstance(adapter, Selection):
         adapter.require_fresh()
-        return adapter
+        # A program works out DoRA's gain from its own weights.
+        layout, tensors = without_gains(adapter.layout, adapter.tensors)
+        return dataclasses.replace(adapter, layout=layout, tensors=tensors)
     if not isinstance(adapter, Adapter):
         got = type(adapter).__name__
         raise OptionError(f"expected an lx.Adapter or bank.select(ids), got {got}")

@@ -17,11 +17,12 @@ from .._model.targets import ALL_LINEAR, Targets
 from .._torch.static import keep_static
 from .._torch.tensors import assert_in_graph, is_transformed
 from .._value.adapter import Adapter
-from .._value.entries import Entry, Factors, outline, pack, unpack, untied
+from .._value.entries import Entry, Factors, outline, pack, unpack, untied, without_gains
 from .._value.origin import Origin, joined
 from .._value.selection import Selection
 from .._value.validate import float_dtype, positive_int
 from . import refill
+from .gains import Gains, make_room
 from .ids import Ids, flattened
 from .linear import Amounts, as_amounts, require_linear
 from .padding import gathered, stacked
@@ -49,6 +50,7 @@ class Bank:
 
     _watch: Watch | None = None  # over the adapters that a differentiable bank was copied from
     _pool: weakref.ref[object] | None = None  # the pool that alone may write to the slots
+    _gains: Gains | None = None  # in a serving bank with room for DoRA
 
     def __init__(self, entries: Mapping[str, Entry], origin: Origin) -> None:
         self._layout, self._tensors = pack({p: refill.arranged(e) for p, e in entries.items()})
@@ -89,19 +91,28 @@ class Bank:
         """
         positive_int("slots", slots)
         float_dtype("dtype", dtype)
+        module = as_module(model)
         if dtype is None:
-            weights = as_module(model).parameters()
+            weights = module.parameters()
             floats = (p.dtype for p in weights if p.is_floating_point() and p.itemsize > 1)
             dtype = next(floats, torch.float32)
         template = init(model, targets, rank=rank, generator=torch.Generator(), **parts)
         entries = untied(template.detach().to(dtype))
         with torch.inference_mode(False):
             stored = {path: refill.empty_slots(entry, slots) for path, entry in entries.items()}
-            return cls(stored, template.origin)
+            layers = make_room(stored, module)
+            bank = cls(stored, template.origin)
+        if layers:
+            bank._gains = Gains(layers, unpack(bank._layout, bank._tensors))
+            bank._gains.update(bank._held)
+        return bank
 
     def __getstate__(self) -> dict[str, object]:
-        left_out = ("_watch", "_pool", "_tensors") if self._sources else ("_pool",)
-        return {name: value for name, value in vars(self).items() if name not in left_out}
+        left_out = ("_watch", "_pool", "_tensors") if self._sources else ("_pool", "_gains")
+        state = {name: value for name, value in vars(self).items() if name not in left_out}
+        if self._gains is not None:  # a copy does not know the model
+            state["_layout"], state["_tensors"] = without_gains(self._layout, self._tensors)
+        return state
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """A copy of a differentiable bank is a new stack of the copies of its adapters."""
@@ -239,6 +250,9 @@ class Bank:
                 self._watch.guard_backward(tensors)
         elif not is_transformed():
             keep_static(tensors)
+            if self._gains is not None and self._gains.are_stale():
+                with _WRITING:
+                    self._gains.update(self._held)
         device = tensors[0].device
         ids = ids.to(device, non_blocking=device.type != "cpu")  # `ids` is a copy of our own
         return Selection(self._layout, tensors, ids, None, weights, check)
@@ -309,6 +323,9 @@ class Bank:
                 self._names[index] = self._held[index] = None
             for stored, value in zip(self._tensors, values, strict=True):
                 refill.write(stored[index], value)
+            if self._gains is not None:
+                held = [*self._held[:index], filling.held, *self._held[index + 1 :]]
+                self._gains.update(held, index)
             with _NAMES:
                 self._names[:] = [None if other == name else other for other in self._names]
                 self._names[index], self._held[index] = name, filling.held

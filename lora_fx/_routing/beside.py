@@ -14,6 +14,7 @@ from .._layers.matmul import cast, per_span, select
 from .._layers.rules import Embedding, Rule, look_up
 from .._value.entries import Factors, map_tensors
 from .choice import Choice, is_readable
+from .gains import is_right_for
 from .products import one_matrix, product
 
 
@@ -84,14 +85,15 @@ def _embedding_update(
 def _dora(base: Base, f: Factors, choice: Choice, update: Tensor, y: Tensor) -> Tensor:
     """DoRA gives `gain * (W + update) @ x + bias`; this is that, less the base output."""
     ids = choice.ids
-    if ids is None or statically_known_true(ids.numel() <= f.a.shape[0]):
-        gain = dora_gain(base.matrix(), map_tensors(choice.pick, f))
+    if f.excess is not None and is_right_for(f.excess, base.module):
+        excess = choice.pick(f.excess)
+    elif ids is None or statically_known_true(ids.numel() <= f.a.shape[0]):
+        excess = dora_gain(base.matrix(), map_tensors(choice.pick, f)) - 1
     else:  # there are fewer slots than spans
-        gain = choice.pick(dora_gain(base.matrix(), f))
+        excess = choice.pick(dora_gain(base.matrix(), f) - 1)
     if torch.is_grad_enabled():  # keeps an inf that is off, or a NaN in slot 0, out of gradients
         y = select(choice.on, y, 0)
     before, bias = y.movedim(base.rule.feature_axis, -1), base.bias()
     if bias is not None:
         before = before - per_span(bias.to(y.dtype), before, 1)
-    excess = per_span(gain - 1, update, 1).to(update.dtype)
-    return update + excess * (before + update)
+    return update + per_span(excess, update, 1).to(update.dtype) * (before + update)
