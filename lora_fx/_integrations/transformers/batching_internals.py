@@ -1,10 +1,11 @@
 """All that lora_fx uses of the insides of transformers' continuous batching.
 
-The engine has no hook for adapters. So its manager, batch processor, scheduler and cache each get
+The engine has no hook for adapters. So its manager, batch processor, scheduler and so on each get
 a subclass with one of the mixins below. Only the objects that we made are changed.
 
 - A request carries a `Ticket`, and is offered to the scheduler once the ticket has a slot.
 - Before each step, every token of the batch is given its request's slot.
+- A step of base requests alone runs the plain model, in graphs of its own.
 - The cache hashes tokens that are marked with the adapter's fingerprint.
 """
 
@@ -16,7 +17,7 @@ import inspect
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import torch
@@ -27,6 +28,7 @@ from ..._errors import OptionError, UnsupportedError
 from ..._many.bank import Bank
 from ..._many.pool import Pool
 from ..._many.tickets import Ticket, Tickets
+from ..._torch.constant import with_own_code
 
 if TYPE_CHECKING:
     from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
@@ -35,11 +37,14 @@ if TYPE_CHECKING:
         ContinuousBatchingManager,
         ContinuousBatchProcessor,
     )
+    from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
+    from transformers.generation.continuous_batching.model_runner import ModelRunner
     from transformers.generation.continuous_batching.requests import RequestState
     from transformers.generation.continuous_batching.scheduler import FIFOScheduler
     from transformers.generation.continuous_batching.utils import WorkloadHints
 else:  # the engine's class comes after each mixin among the bases
     ContinuousBatchingManager = ContinuousBatchProcessor = PagedAttentionCache = object
+    ContinuousBatchingIOs = ModelRunner = object
     FIFOScheduler = abc.ABC  # Python changes an object's class only to one with the same root
 
 T = TypeVar("T")
@@ -61,6 +66,12 @@ METHODS = {
         "model auto_switch_to_flash"
     ),
     "continuous_api.OutputRouter.fail_and_deliver": "state error",
+    "input_outputs.ContinuousBatchingIOs._get_graph_key": "",
+    "model_runner.ModelRunner._forward_process_and_sample": (
+        "model batch_data carry_over_ids prev_output_ids output_ids"
+    ),
+    "model_runner.ModelRunner._get_forward_fn": "is_varlen_batch",
+    "model_runner.ModelRunner.warmup": "model",
     "scheduler.Scheduler._get_waiting_candidates": "",
     "scheduler.Scheduler.add_waiting_request": "state",
     "scheduler.Scheduler.clear_cancelled_requests": "",
@@ -129,7 +140,7 @@ class _RoutedModel:
         self._model, self._bank, self._forward = model, bank, functional(model)
         # A CUDA graph's replay runs no Python, so the ids keep one address and are written to it.
         self.ids = torch.full((1, most_tokens), -1, device=model.device)
-        self.only_slot: int | None = None  # if all tokens take one, and no graph is in use
+        self.only_slot: int | None = None  # if all tokens take one; with graphs, only the base's -1
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._model, name)
@@ -205,6 +216,49 @@ class _Scheduler(FIFOScheduler):
         return ready
 
 
+class _Runner(ModelRunner):
+    """Compiles a step of base requests apart, so that it runs none of the adapters' code.
+
+    A copy of the engine's function has a recompile limit of its own, so the two kinds of step do
+    not use up each other's.
+    """
+
+    routed: _RoutedModel
+    for_base: dict[bool, Callable[..., None]]  # by whether the step has prompts in it
+
+    def _get_forward_fn(self, is_varlen_batch: bool) -> tuple[Callable[..., None], bool]:
+        forward, is_captured = super()._get_forward_fn(is_varlen_batch)
+        is_base = self.routed.only_slot == -1
+        return self.for_base.get(is_varlen_batch, forward) if is_base else forward, is_captured
+
+    def warmup(self, model: torch.nn.Module) -> None:
+        for self.routed.only_slot in (None, -1):
+            super().warmup(model)
+
+
+class _Buffers(ContinuousBatchingIOs):
+    """Keeps the CUDA graph of a step of base requests apart from others of its shape."""
+
+    routed: _RoutedModel
+
+    def _get_graph_key(self) -> tuple[int, ...]:
+        return (*super()._get_graph_key(), self.routed.only_slot == -1)
+
+
+def _give_the_base_its_own_graphs(processor: "_Processor", routed: _RoutedModel) -> None:
+    needed = "cb_config.varlen_compile_config cb_config.decode_compile_config"
+    runner, io = _extend(processor.model_runner, _Runner, needed), processor.inputs_and_outputs
+    runner.routed, runner.for_base, config = routed, {}, runner.cb_config
+    own = with_own_code(type(runner)._forward_process_and_sample, "_base_step")
+    for is_varlen, how in enumerate((config.decode_compile_config, config.varlen_compile_config)):
+        if how is not None:
+            step = MethodType(own, runner)
+            runner.for_base[bool(is_varlen)] = torch.compile(step, **how.to_dict())
+    pairs = cast(Any, io).io_pairs if processor.use_async_batching else None
+    for buffers in [io] if pairs is None else [pair.device_io for pair in pairs]:
+        _extend(buffers, _Buffers, "").routed = routed
+
+
 class _Processor(ContinuousBatchProcessor):
     cache: _Cache
     scheduler: _Scheduler
@@ -252,7 +306,7 @@ class _Processor(ContinuousBatchProcessor):
             ids += [slot] * request.query_length
         if len(ids) != host.total_seqlen_q:
             _refuse_release("a batch has tokens that are not those of its requests_in_batch")
-        is_uniform = len(set(ids)) == 1 and not self.model_runner.pad_inputs
+        is_uniform = len(set(ids)) == 1 and (ids[0] == -1 or not self.model_runner.pad_inputs)
         self.routed.only_slot = ids[0] if is_uniform else None
         ids += [-1] * (host.num_q_tokens - len(ids))
         stream = io.compute_stream
@@ -358,6 +412,8 @@ class Manager(ContinuousBatchingManager):
         needed = "inputs_and_outputs.compute_stream model_runner.pad_inputs use_async_batching"
         processor = _extend(built, _Processor, f"{needed} cache scheduler.cache output_router")
         processor.routed, processor.tickets = self._routed, self._tickets
+        if processor.model_runner.pad_inputs:
+            _give_the_base_its_own_graphs(processor, self._routed)
         needed = "active_requests waiting_requests block_new_requests"
         _extend(processor.scheduler, _Scheduler, needed).duplicates = []
         cache = _extend(processor.cache, _Cache, "cache_allocators")

@@ -523,6 +523,29 @@ def test_compiled_and_padded_steps_read_the_ids_from_one_buffer():
         assert manager.model.ids.data_ptr() == address
 
 
+def test_a_padded_step_of_base_requests_has_graphs_of_its_own_with_no_adapter_in_them():
+    server, graphs = Server(model=build("llama", num_hidden_layers=1), targets=["down_proj"]), []
+
+    def backend(graph, inputs):
+        graphs.append(any(getattr(t, "shape", ())[:2] == (4, 4) for t in inputs))  # (slots, rank)
+        return graph
+
+    config = T.CompileConfig(backend=backend, mode=None, fullgraph=False, dynamic=False)
+    with server.running(options={"warmup": False}, decode_compile_config=config) as manager:
+        key = manager.batch_processor.inputs_and_outputs._get_graph_key  # of a CUDA graph
+        requests = [prompt(3, 7), prompt(7, 8), prompt(11, 9)]
+        server.serve(*[(None, tokens) for tokens in requests])
+        assert graphs
+        assert not any(graphs)
+        for_base = key()
+        server.serve(*zip((None, "1", None), requests, strict=True))
+        assert any(graphs)
+        assert key()[:-1] == for_base[:-1]
+        assert key() != for_base
+        with max_graphs(0):
+            server.serve(*[(None, tokens) for tokens in requests])
+
+
 @pytest.mark.parametrize("path", internals.METHODS)
 @pytest.mark.parametrize("change", ["gone", "other arguments"])
 def test_a_release_that_moves_a_method_is_refused(path, change, monkeypatch):
