@@ -17,7 +17,7 @@ from .._model.init import ties
 from .._model.parts import entries_of_whole
 from .._model.pipelines import as_module
 from .._model.tree import Modules, join, owner, unwrap, walk
-from .._model.values import tied_to
+from .._model.values import tied_to, where_they_run
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Factors, Tied, Tokens, follow, map_tensors, tensors_of
 from .._value.validate import dropout_rate, float_dtype, is_number
@@ -169,7 +169,7 @@ def fitted(
         if compute_dtype is not None and isinstance(entry, Factors):
             entry = entry._replace(compute_dtype=compute_dtype)
         entries[key] = map_tensors(_as_made, entry)
-    return Adapter(entries, origin=origin).requires_grad_()
+    return Adapter(where_they_run(modules, entries), origin=origin).requires_grad_()
 
 
 def _as_made(tensor: Tensor) -> Tensor:

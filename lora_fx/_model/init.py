@@ -24,7 +24,7 @@ from .libraries import LIBRARIES
 from .pipelines import as_module
 from .targets import ALL_LINEAR, Targets, layer_targets, matching
 from .tree import Modules, ends_with, is_under, join, own_state, owner, unwrap, walk
-from .values import placement, replacement, tied_to, values_of
+from .values import placement, replacement, tied_to, values_of, where_they_run
 
 T = TypeVar("T")
 TokenIds = Sequence[int] | Mapping[str, Sequence[int]]
@@ -128,7 +128,7 @@ def init(
         _warn_if_unfrozen(given)
     if experts is None and not packed and isinstance(targets, str) and targets == ALL_LINEAR:
         _warn_if_passed_over(model, stacks, entries)
-    return Adapter(entries, origin=describe(model, entries, whole))
+    return Adapter(where_they_run(modules, entries), origin=describe(model, entries, whole))
 
 
 def _require_experts(stacks: list[str], packed: list[str], has_unused_options: bool) -> None:

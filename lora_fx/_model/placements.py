@@ -24,6 +24,10 @@ class Placement:
         """The device that a module runs on, if that is not where its weights are kept."""
         return None
 
+    def onloaded_to(self, module: nn.Module) -> torch.device | None:
+        """The device to which all of this module, with its children, is brought in each call."""
+        return None
+
     def offloaded(self, module: nn.Module, name: str) -> Tensor | None:
         """The values of a module's tensor that is on the meta device, if they are elsewhere."""
         return None

@@ -1,5 +1,7 @@
 """A module's own tensors: their values, where new ones for it belong, and which are tied."""
 
+from collections.abc import Mapping
+from functools import partial
 from itertools import chain
 
 import torch
@@ -9,7 +11,7 @@ from .._distributed.gather import whole
 from .._errors import UnsupportedError
 from .._layers.quantized import is_quantized
 from .._libraries import first
-from .._value.entries import Replacement
+from .._value.entries import Entry, Replacement, map_tensors
 from .placements import PLACEMENTS
 from .tree import Modules, join
 
@@ -33,6 +35,27 @@ def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
     wide = weight is not None and weight.dtype == torch.float64
     device = first(each.execution_device(module) for each in PLACEMENTS) or device
     return device, torch.float64 if wide else torch.float32
+
+
+def where_they_run(modules: Modules, entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """New entries, each on the device that its layer is brought to with a module around it.
+
+    They are made beside the weights that they start from, which between calls are elsewhere.
+    """
+    found = {p: first(each.onloaded_to(m) for each in PLACEMENTS) for p, m in modules.items()}
+    devices = {path: device for path, device in found.items() if device is not None}
+    placed = dict(entries)
+    for key, entry in entries.items() if devices else ():
+        path = key
+        while path and path not in devices:
+            path = path.rpartition(".")[0]
+        if path in devices:
+            placed[key] = map_tensors(partial(_leaf_on, devices[path]), entry)
+    return placed
+
+
+def _leaf_on(device: torch.device, tensor: Tensor) -> Tensor:
+    return tensor.detach().to(device).requires_grad_(tensor.requires_grad)
 
 
 def values_of(module: nn.Module, name: str) -> Tensor | None:

@@ -20,6 +20,8 @@ class WithoutDriver(TorchFunctionMode):
             )
         if func is torch.Tensor.contiguous and not args[0].is_contiguous():
             return args[0].clone(memory_format=torch.contiguous_format)
+        if func == torch.Tensor.data.__set__:  # a fake tensor would keep its device
+            args[0].fake_device = args[1].device
         func = torch.ops.aten.copy_.default if func is torch.Tensor.copy_ else func
         return func(*args, **kwargs or {})
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
+import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -66,6 +67,11 @@ def reclaim_adapter(model: nn.Module) -> None:
 
 
 class GroupOffload(Placement):
+    def onloaded_to(self, module: nn.Module) -> torch.device | None:
+        registry = vars(module).get("_diffusers_hook")
+        hook = None if registry is None else registry.get_hook("group_offloading")
+        return None if hook is None else torch.device(hook.group.onload_device)
+
     def settle(self, model: nn.Module) -> None:
         # A save would take the garbage in an offloaded base for changes that were made to it.
         if isinstance(model, Bound) and _on_disk(model):

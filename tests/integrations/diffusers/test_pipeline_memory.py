@@ -1,5 +1,6 @@
 """diffusers' memory savers and caches, turned on before and after binding."""
 
+import re
 from unittest import mock
 
 import accelerate
@@ -10,7 +11,9 @@ from diffusers.hooks import apply_group_offloading
 
 import lora_fx as lx
 from lora_fx.testing import assert_near, dense_model
+from tests.helpers.devices import FIRST
 from tests.helpers.pipelines import assert_differs, build, dense, generate, trained
+from tests.helpers.scalars import P, chain, unit
 
 CPU = torch.device("cpu")
 BLOCKS = {"offload_type": "block_level", "num_blocks_per_group": 1}
@@ -205,3 +208,29 @@ def test_a_plain_pipeline_offloads_a_denoiser_that_was_bound_alone(tmp_path):
     lx.save(pipe.transformer, tmp_path)
     assert lx.load(tmp_path, base).fingerprint() == adapter.fingerprint()
     assert_near(generate(pipe), expected)
+
+
+@pytest.mark.parametrize("level", [{"offload_type": "leaf_level"}, BLOCKS])
+@pytest.mark.usefixtures("fake")
+def test_an_adapter_is_made_where_group_offload_brings_its_layer(level, monkeypatch):
+    def move(module, device, **_):  # torch's own `to` cannot move fake parameters
+        for parameter in module.parameters():
+            parameter.data = parameter.data.to(device)
+
+    monkeypatch.setattr(torch.nn.Module, "to", move)
+    model = torch.nn.Sequential(torch.nn.Sequential(chain(), chain()), unit())
+    apply_group_offloading(model, FIRST, **level)
+    adapter = lx.init(model, ["0.0.0", "0.1.0"], dora=True, full=re.compile("1"))
+    assert {tensor.device for tensor in adapter.tensors} == {FIRST}
+    assert all(tensor.is_leaf and tensor.requires_grad for tensor in adapter.parameters())
+    x = torch.ones(2, 1, device=FIRST)
+    assert lx.functional(model)(adapter, x).device == lx.bind(model, adapter)(x).device == FIRST
+
+
+def test_an_adapter_is_loaded_where_group_offload_brings_its_layer(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Sequential(chain()))
+    lx.save(P("0.0.0"), tmp_path)
+    apply_group_offloading(model, CPU, **BLOCKS)
+    group = model[0][0]._diffusers_hook.get_hook("group_offloading").group
+    group.onload_device = torch.device("meta")  # the only other device that is always there
+    assert all(tensor.is_meta for tensor in lx.load(tmp_path, model).tensors)
