@@ -6,6 +6,7 @@ The most valuable come first, because the deadline takes the last. Each does all
 
 import functools
 import math
+import os
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -23,6 +24,7 @@ from .setting import serving_bank, sharing
 PEFT = "PEFT {}"  # eager or compiled as we are, and captured when we are
 PEFT_EAGER = "PEFT eager"  # it parametrizes the experts in each call, which breaks a graph
 PEFT_MIXED = "PEFT eager, with no CUDA graph"  # it sends lists of rows to the device in each layer
+PLAIN = "ours with no kernels"
 
 
 def _agreement(base, ours, peer):
@@ -39,8 +41,8 @@ def _agreement(base, ours, peer):
 def _rows(setting, title, peer, make_calls, compiles=True):
     """A row in eager mode, one compiled per block, and one with a CUDA graph around the faster.
 
-    `make_calls(prepared)` gives the calls of the base, of ours and of the peer, which return one
-    tensor each. `prepared(model)` is the model in the row's mode.
+    `make_calls(prepared)` gives the calls of the base, of ours, of the peer and perhaps of `PLAIN`,
+    which return one tensor each. `prepared(model)` is the model in the row's mode.
     """
 
     def compiled(model):
@@ -51,16 +53,18 @@ def _rows(setting, title, peer, make_calls, compiles=True):
     @functools.lru_cache(1)  # a CUDA graph is captured around the calls of the row before it
     def contestants(mode):
         calls = make_calls(compiled if mode == "compiled" else lambda model: model)
-        return dict(zip((f"{mode} base", "ours", peer.format(mode)), calls, strict=True))
+        return dict(zip((f"{mode} base", "ours", peer.format(mode), PLAIN), calls, strict=False))
 
     def measure(title, mode, capture=False):
         calls, graphs = contestants(mode), GraphCount()
         if capture:
             pool = torch.cuda.graph_pool_handle()
             calls = {k: f if k == PEFT_MIXED else captured(f, pool) for k, f in calls.items()}
-        checked = _agreement(*(call().to(torch.float32, copy=True) for call in calls.values()))
-        base, ours, theirs = calls
-        result = row(title, race(setting, calls, seconds=2), ours, base, [theirs])
+        results = {name: call().to(torch.float32, copy=True) for name, call in calls.items()}
+        base, ours, theirs, *plain = calls
+        for name in (*plain, ours):
+            checked = _agreement(results[base], results[name], results[theirs])
+        result = row(title, race(setting, calls, seconds=2), ours, base, [theirs, *plain])
         return result | checked | {"graphs": graphs.count}
 
     for mode in ("eager", "compiled") if compiles else ("eager",):
@@ -72,8 +76,21 @@ def _rows(setting, title, peer, make_calls, compiles=True):
         yield {"workload": title, "skipped": "it needs a CUDA device"}
 
 
-def _decoding(setting, model, theirs, adapter, rows):
-    forward, step = lx.functional(model), decode_step(setting, model, rows)
+def _without_kernels(call):
+    """A compiled graph keeps the form that it was traced with, so `call` needs its own blocks."""
+
+    def plain():
+        before, os.environ["LORA_FX_KERNELS"] = os.environ.get("LORA_FX_KERNELS", ""), "0"
+        try:
+            return call()
+        finally:
+            os.environ["LORA_FX_KERNELS"] = before
+
+    return plain
+
+
+def _decoding(model, theirs, adapter, step):
+    forward = lx.functional(model)
     return lambda: model(*step)[0], lambda: forward(adapter, *step)[0], lambda: theirs(*step)[0]
 
 
@@ -96,7 +113,8 @@ def _with_one_adapter(setting, prepared):
 @torch.no_grad()
 def decode(setting):
     def calls(prepared):
-        return _decoding(setting, *_with_one_adapter(setting, prepared), rows=1)
+        model, theirs, adapter = _with_one_adapter(setting, prepared)
+        return _decoding(model, theirs, adapter, decode_step(setting, model, 1))
 
     yield from _rows(setting, "Decode, one adapter, 1 x 1", PEFT, calls)
 
@@ -105,6 +123,7 @@ def decode(setting):
 def mixed(setting):
     def calls(prepared):
         model, adapters = dense(setting)
+        plain = lx.functional(prepared(model), row_axis=0)
         model, theirs, count = prepared(model), dense_with_peft(setting, 32), len(adapters)
         forward, step = lx.functional(model, row_axis=0), decode_step(setting, model, count)
         bank, names = serving_bank(model, adapters, count), [str(slot) for slot in range(count)]
@@ -113,6 +132,7 @@ def mixed(setting):
             lambda: model(*step)[0],
             lambda: forward(bank.select(slots), *step)[0],
             lambda: theirs(*step, adapter_names=names)[0],
+            _without_kernels(lambda: plain(bank.select(slots), *step)[0]),
         )
 
     yield from _rows(setting, "Decode, 32 adapters, 32 x 1", PEFT_MIXED, calls)
@@ -122,7 +142,9 @@ def mixed(setting):
 def experts(setting):
     def calls(prepared):
         model, theirs, adapter = sparse(setting)
-        return _decoding(setting, prepared(model), theirs, adapter, rows=8)
+        plain, step = lx.functional(prepared(model)), decode_step(setting, model, 8)
+        usual = _decoding(prepared(model), theirs, adapter, step)
+        return *usual, _without_kernels(lambda: plain(adapter, *step)[0])
 
     yield from _rows(setting, "Experts, decode, 8 x 1", PEFT_EAGER, calls)
 
@@ -140,6 +162,7 @@ def packed(setting):
 
     def calls(prepared):
         model, adapters = dense(setting)
+        plain = lx.functional(prepared(model), row_axis=0)
         model, theirs = prepared(model), dense_with_peft(setting, 32)
         lengths = [setting.size(4 * length) for length in LENGTHS[: setting.size(len(LENGTHS))]]
         rows, counting = prompt(setting, model, len(lengths), max(lengths))
@@ -158,6 +181,7 @@ def packed(setting):
             lambda: model(x, positions, mask)[0],
             lambda: forward(bank.select(slots), x, positions, mask)[0],
             one_padded_batch,
+            _without_kernels(lambda: plain(bank.select(slots), x, positions, mask)[0]),
         )
 
     yield from _rows(setting, "8 adapters packed into 1 x 2048", PEFT_MIXED, calls)
@@ -165,6 +189,7 @@ def packed(setting):
 
 def train_experts(setting):
     def calls(_):
-        return _training(setting, *sparse(setting))
+        base, ours, theirs = _training(setting, *sparse(setting))
+        return base, ours, theirs, _without_kernels(ours)
 
     yield from _rows(setting, "Experts, training 4 x 512", PEFT_EAGER, calls, compiles=False)

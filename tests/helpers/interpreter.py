@@ -28,6 +28,14 @@ def _redirect_launches(monkeypatch):
         finally:
             patches.restore()
 
+    def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+        original(tensor, scope)  # Triton 3.6 takes `int` of an array, which numpy 2.4 refuses
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
+    # These checks only assert in debug mode, and they double the time.
+    options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
     monkeypatch.setattr(JITFunction, "run", run)
     monkeypatch.setattr(JITFunction, "__call__", lambda f, *a, **k: twin(f.fn).rewrite()(*a, **k))
 
@@ -94,4 +102,4 @@ def _watch_memory(monkeypatch):
 
 def _addresses(tensor):
     steps = [np.arange(n) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
-    return np.sort(tensor.data_ptr() + sum(np.ix_(*steps)).ravel() * tensor.itemsize)
+    return np.sort(tensor.data_ptr() + np.ravel(sum(np.ix_(*steps))) * tensor.itemsize)

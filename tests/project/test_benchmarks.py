@@ -49,6 +49,8 @@ def test_the_offline_run_agrees_with_peft_in_every_row_that_a_cpu_can_run(tmp_pa
         assert captured["skipped"] == "it needs a CUDA device"
         assert measured
         assert all(row["gap"] < row["effect"] / 2 and row["peers"] for row in measured)
+    raced = [name for name, rows in results.items() if "ours with no kernels" in rows[0]["peers"]]
+    assert raced == ["mixed", "experts", "packed", "train_experts"]
     assert saved(tmp_path)["setting"]["dtype"] == "bfloat16"
 
 

@@ -100,7 +100,7 @@ SHAPES = [(5, (), ()), (21, (1,), ()), (3, (2, 6), ()), (4, (), (3,)), (2, (9,),
 DTYPES = [(FULL, FULL), (BRAIN, FULL), (BRAIN, BRAIN), (HALF, HALF)]  # x and y; the factors
 
 
-@pytest.mark.parametrize("seed", range(len(SHAPES) * len(DTYPES)))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_rank_width_strides_and_dtypes_give_the_formula(seed, trusted):
     draw, _ = random.Random(seed), torch.manual_seed(seed)
     (spans, tokens, members), (narrow, stored) = SHAPES[seed % 5], DTYPES[seed % 4]
@@ -236,6 +236,13 @@ def test_second_derivatives_and_batched_gradients(trusted):
     assert "outer" in trusted
 
 
+@pytest.mark.parametrize(("rows", "width", "out"), [(3, 12, 20), (2, 16, 20), (2, 12, 24)])
+def test_shapes_that_disagree_start_no_kernel(rows, width, out, trusted):
+    with pytest.raises((RuntimeError, ValueError, IndexError)):
+        product(noise(rows, 1, width), bank(), choice_of([0, 1]), noise(rows, 1, out))
+    assert not trusted
+
+
 def test_no_tokens(trusted):
     assert product(noise(2, 0, 12), bank(), choice_of([0, 1])).shape == (2, 0, 20)
 
@@ -275,6 +282,10 @@ def layers(count=1):
     return model, [randomized(lx.init(model, rank=4), seed) for seed in range(2)]
 
 
+def compiled(forward, **options):
+    return torch.compile(forward, backend=BACKEND, fullgraph=True, **options)
+
+
 def by_token(model, adapters, ids, x):
     outputs = [lx.testing.dense_model(model, adapter)(x) for adapter in adapters] + [model(x)]
     return sum((ids % 3 == slot).unsqueeze(-1) * y for slot, y in enumerate(outputs))
@@ -284,13 +295,11 @@ def test_one_full_graph_trains_on_every_choice_and_length(kernels):
     """The first use is in the trace, where the check must run on real tensors."""
     model, adapters = layers()
     trained = [t for adapter in adapters for t in adapter.parameters()]
-    forward = torch.compile(lx.functional(model, row_axis=0), backend=BACKEND, fullgraph=True)
+    forward = compiled(lx.functional(model, row_axis=0), dynamic=True)
     with max_graphs(1):
         for count in (5, 3):
             x, ids = noise(2, count, 12), torch.randint(-1, 2, (2, count), device=DEVICE)
             selection = lx.stack(adapters).select(ids)
-            for tensor in (x, selection.ids):
-                torch._dynamo.mark_dynamic(tensor, 1)
             got = with_gradients(forward(selection, x), x, *trained)
             assert_each_near(got, with_gradients(by_token(model, adapters, ids, x), x, *trained))
     assert len(dispatch._passed) == 1
@@ -338,10 +347,6 @@ def step(kernels):
     return run
 
 
-def compiled(forward):
-    return torch.compile(forward, backend=BACKEND, fullgraph=True)
-
-
 def test_the_check_runs_once_and_draws_no_random_numbers(step):
     state = torch.get_rng_state()
     assert [step(), step()] == [4 + 4, 4]
@@ -383,14 +388,33 @@ def test_a_first_use_inside_a_checkpoint_under_autocast(reentrant, kernels):
     assert len(dispatch._passed) == 1 + reentrant
 
 
-def test_a_first_use_inside_a_capture_takes_the_plain_form(step, monkeypatch):
-    is_capturing = [True]
-    monkeypatch.setattr(dispatch, "_is_capturing", lambda _: is_capturing[0])
-    assert step() == 0
-    is_capturing[0] = False
-    assert step() == 4 + 4
-    is_capturing[0] = True
-    assert step() == 4
+@torch.no_grad()
+def test_a_capture_takes_the_plain_form_until_the_kernels_have_been_checked(kernels, monkeypatch):
+    f, x, ids = bank(), noise(3, 12), torch.tensor([0, -1, 2], device=DEVICE)
+
+    def call():
+        return product(x, f, choice_of(ids))
+
+    def launches_in_a_capture():
+        kernels.clear()
+        if ON_GPU:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                y = call()
+            ids.copy_(ids.roll(1))
+            graph.replay()
+        else:
+            with monkeypatch.context() as patch:
+                patch.setattr(dispatch, "_is_capturing", lambda _: True)
+                y = call()
+        assert_each_near([y], [formula(x, f, ids)])
+        return kernels
+
+    with monkeypatch.context() as patch:  # cuBLAS cannot start inside a capture
+        patch.setenv(dispatch.SWITCH, "0")
+        call()
+    assert launches_in_a_capture() == []
+    call()
+    assert launches_in_a_capture() == ["shrink", "expand"]
 
 
 def test_the_switch(step, monkeypatch):

@@ -203,12 +203,18 @@ def test_generate_with_a_compiled_step_sees_a_refill(graph_calls):
 # An adapter for each token, and experts.
 
 
+@pytest.fixture(params=["kernels", "plain"] if ON_GPU else ["plain"])
+def form(request, monkeypatch):
+    monkeypatch.setenv("LORA_FX_KERNELS", "1" if request.param == "kernels" else "0")
+
+
 def packed_ids(slots):
     """Six texts of eight tokens in one row, the last of them for the base."""
     return torch.tensor([[slots - 1, 0, 1, 0, 2, -1]]).repeat_interleave(8, 1).to(DEVICE)
 
 
-@pytest.mark.parametrize("slots", [3, 20])  # a GPU masks a small bank, and sorts for a large one
+@pytest.mark.usefixtures("form")
+@pytest.mark.parametrize("slots", [3, 20])
 def test_packed_texts(slots):
     model, ids = llama(), packed_ids(slots)
     first, *others = adapters_for(model, slots)
@@ -219,6 +225,7 @@ def test_packed_texts(slots):
     check_packed(case, others, torch.stack([ids, ids.roll(8, 1)], -1), weights)
 
 
+@pytest.mark.usefixtures("form")
 @pytest.mark.parametrize("slots", [3, 20])
 def test_compiled_training_by_token(slots):
     model, x, ids = blocks()[0], noise(1, 48, 16), packed_ids(slots)
@@ -272,6 +279,7 @@ def without_waiting(call):
     return second
 
 
+@pytest.mark.usefixtures("form")
 @pytest.mark.parametrize("slots", [3, 20])
 @pytest.mark.parametrize("choice", CHOICES)
 def test_a_step_never_waits_for_the_device(choice, slots):

@@ -8,7 +8,11 @@ import warnings
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    guard_scalar,
+    has_static_value,
+    statically_known_true,
+)
 
 from ..._errors import LoraWarning, OptionError
 from ..._torch.tensors import in_forward_mode, in_function_transform, is_plain
@@ -47,7 +51,7 @@ def takes(
     operands = [x, f.a, f.b] if onto is None else [x, f.a, f.b, onto]
     dtypes = (dtype, *[t.dtype for t in operands])
     is_empty = statically_known_true(x.numel() * f.b.numel() == 0)
-    if is_empty or not all(each in _DTYPES for each in dtypes):
+    if is_empty or not all(each in _DTYPES for each in dtypes) or not _fit(x, f, choice, onto):
         return False
     given = [t for t in (*operands, f.scale, choice.ids, choice.on) if t is not None]
     if not all(is_plain(t) and t.device == device for t in given):
@@ -58,11 +62,24 @@ def takes(
     return bool(_may_run(layer, plain))
 
 
+def _fit(x: Tensor, f: Factors, choice: Choice, onto: Tensor | None) -> bool:
+    """Where shapes disagree the plain form raises, and a kernel would read out of bounds."""
+    slots, out, rank = f.b.shape
+    by_span = [t for t in (choice.ids, choice.on) if t is not None and t.ndim > int(choice.mixed)]
+    return (
+        f.a.shape == (slots, rank, x.shape[-1])
+        and (f.scale.ndim == 0 or f.scale.shape == (slots,))
+        and (onto is None or onto.shape == (*x.shape[:-1], out))
+        and all(t.shape[0] == x.shape[0] for t in by_span)
+    )
+
+
 def _like(size: int, most: int) -> int:
     """A size of about `most` at most, for which Triton builds the same code. It adds no guard."""
     if not has_static_value(size):
         return most
-    return int(size) if size <= most else most + int(size) % 16
+    known = int(guard_scalar(size))  # to Dynamo, a size that it has pinned down is still a symbol
+    return known if known <= most else most + known % 16
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -10,65 +10,59 @@ _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32
 _ROWS = 16  # no side of a tile may be shorter, or some releases of Triton refuse `tl.dot`
 _FEW_ROWS = 256  # up to here a GPU has room to give each span programs of its own
 
+# fmt: off
+
 
 def shrink(
-    h: Tensor,
-    x: Tensor,
-    w: Tensor,
-    ids: Tensor,
-    on: Tensor | None,
-    scale: Tensor | None,
-    dtype: torch.dtype,
+    h: Tensor, x: Tensor, w: Tensor, ids: Tensor, on: Tensor | None, scale: Tensor | None,
+    dtype: torch.dtype, parts: int,
 ) -> None:
-    (spans, tokens, members, parts, rank), width = h.shape, x.shape[2]
+    (spans, tokens, members, _, rank), width = h.shape, x.shape[2]
     ranks, columns = _tile(rank)
-    grid = (spans * tokens * members * parts * _blocks(rank, ranks),)
     with torch.cuda.device(h.get_device()):
-        programs.shrink[grid](
-            *(x, *x.stride(), w, *w.stride(), h, *_choice(ids, on, len(w)), *_strided(scale, 1)),
-            *(spans * tokens, tokens, rank, width, parts, _ROWS, ranks, columns, *_math(dtype)),
+        programs.shrink[(spans * tokens * members * parts * _blocks(rank, ranks),)](
+            x, *x.stride(), w, *w.stride(), h,
+            *_choice(ids, on, w.shape[0], members), scale, *_steps(scale, 1),
+            spans * tokens, tokens, rank, width,
+            parts, _ROWS, ranks, columns, *_math(dtype),
         )
 
 
 def expand(
-    y: Tensor,
-    h: Tensor,
-    w: Tensor,
-    onto: Tensor | None,
-    ids: Tensor,
-    on: Tensor | None,
-    scale: Tensor | None,
-    dtype: torch.dtype,
+    y: Tensor, h: Tensor, w: Tensor, ids: Tensor, on: Tensor | None, scale: Tensor | None,
+    dtype: torch.dtype, onto: Tensor | None, _: torch.dtype,
 ) -> None:
-    (spans, tokens, _, parts, rank), width = h.shape, y.shape[2]
+    (spans, tokens, members, parts, rank), width = h.shape, y.shape[2]
     rows, (ranks, columns) = spans * tokens, _tile(rank)
-    step = min(tokens, _ROWS) if rows <= _FEW_ROWS else _ROWS
+    step = min(tokens or 1, _ROWS) if rows <= _FEW_ROWS else _ROWS
     with torch.cuda.device(y.get_device()):
         programs.expand[(_blocks(rows, step) * _blocks(width, columns),)](
-            *(h.contiguous(), w, *w.stride(), *_strided(onto, 3), y, *y.stride()),
-            *(*_choice(ids, on, len(w)), *_strided(scale, 1), rows, tokens, rank, width, step),
-            *(parts, _ROWS, ranks, columns, *_math(dtype)),
+            h.contiguous(), w, *w.stride(),
+            onto, *(y if onto is None else onto).stride(), y, *y.stride(),
+            *_choice(ids, on, w.shape[0], members), scale, *_steps(scale, 1),
+            rows, tokens, rank, width, step,
+            parts, _ROWS, ranks, columns, *_math(dtype),
         )
 
 
 def outer(
-    w: Tensor,
-    h: Tensor,
-    x: Tensor,
-    ids: Tensor,
-    on: Tensor | None,
-    scale: Tensor | None,
-    dtype: torch.dtype,
+    w: Tensor, h: Tensor, x: Tensor, ids: Tensor, on: Tensor | None, scale: Tensor | None,
+    dtype: torch.dtype, slots: int, _: torch.dtype,
 ) -> None:
-    (slots, rank, width), (spans, tokens, _) = w.shape, x.shape
-    choice, (ranks, columns) = _choice(ids, on, slots), _tile(rank)
+    (spans, tokens, members), (rank, width) = h.shape[:3], w.shape[1:]
+    choice, (ranks, columns) = _choice(ids, on, slots, members), _tile(rank)
     bounds = ids.new_empty((slots, 2), dtype=torch.int32)
     with torch.cuda.device(w.get_device()):
         programs.find_bounds[(slots,)](bounds, *choice, spans, 512)
         programs.outer[(slots * _blocks(rank, ranks) * _blocks(width, columns),)](
-            *(h.contiguous(), x, *x.stride(), w, bounds, *choice, *_strided(scale, 1)),
-            *(tokens, rank, width, 2 * _ROWS, ranks, columns, *_math(dtype)),
+            h.contiguous(), x, *x.stride(), w, bounds,
+            *choice, scale, *_steps(scale, 1),
+            tokens, rank, width,
+            2 * _ROWS, ranks, columns, *_math(dtype),
         )
+
+
+# fmt: on
 
 
 def _tile(rank: int) -> tuple[int, int]:
@@ -80,12 +74,14 @@ def _blocks(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def _strided(tensor: Tensor | None, axes: int) -> tuple[Tensor | int | None, ...]:
-    return (None, *[0] * axes) if tensor is None else (tensor, *tensor.stride())
+def _steps(tensor: Tensor | None, axes: int) -> list[int]:
+    """Strides, with 0 for an axis that is missing or has one value for all."""
+    sizes, strides = ((), ()) if tensor is None else (tensor.shape, tensor.stride())
+    return [strides[i] if i < len(sizes) and sizes[i] > 1 else 0 for i in range(axes)]
 
 
-def _choice(ids: Tensor, on: Tensor | None, slots: int) -> tuple[Tensor | int | None, ...]:
-    return ids, on, *ids.stride(), *_strided(on, 2)[1:], slots, ids.shape[1]
+def _choice(ids: Tensor, on: Tensor | None, *counts: int) -> tuple[Tensor | int | None, ...]:
+    return ids, on, *_steps(ids, 2), *_steps(on, 2), *counts
 
 
 def _math(dtype: torch.dtype) -> tuple[tl.dtype, str]:

@@ -1,14 +1,23 @@
 """The kernels as torch operators. Each one's gradients are the other two, to any order.
 
+    shrink   h = scale * x @ w.T         with each member's slot, as partial sums; zeros where off
+    expand   y = onto + scale * h @ w    summed over the parts, and over the members that are on
+    outer    w = scale * h.T @ x         for each slot, over the members that chose it and are on
+
     x, y     (spans, tokens, width)
     w        (slots, rank, width): a bank's `a`, or its `b` transposed
     h        (spans, tokens, members, parts, rank), in fp32
-    ids, on  (spans, members): the slots that each span mixes, and which of them count
-    scale    (slots,), a constant
+    ids, on  (spans,) or (spans, members): the slots of each span, and which of them count
+    scale    () or (slots,), a constant
 
-Any strides will do. Operands are rounded to `dtype` as they are read, and sums are in fp32.
+Any strides will do, and the last three broadcast. Operands are rounded to `dtype` as they are read,
+and sums are in fp32.
 """
 
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -21,68 +30,57 @@ from ..choice import Choice
 
 PARTS = 4
 _MANY_ROWS = 512  # more than this fill a GPU without being cut into parts
+_LIBRARY = torch.library.Library("lora_fx", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 Gradients = tuple[Tensor | None, ...]
 
 
-@torch.library.custom_op("lora_fx::shrink", mutates_args=())
-def shrink(
+def product(
     x: Tensor,
-    w: Tensor,
-    ids: Tensor,
-    on: Tensor | None,
-    scale: Tensor | None,
-    dtype: torch.dtype,
-    parts: int,
-) -> Tensor:
-    """`h = scale * x @ w.T` with each member's slot, as partial sums. Zeros where it is off."""
-    from . import launch
-
-    h = _new_h(x, w, ids, on, scale, dtype, parts)
-    launch.shrink(h, x, w, ids, on, scale, dtype)
-    return h
-
-
-@torch.library.custom_op("lora_fx::expand", mutates_args=())
-def expand(
-    h: Tensor,
-    w: Tensor,
-    ids: Tensor,
-    on: Tensor | None,
-    scale: Tensor | None,
-    dtype: torch.dtype,
+    f: Factors,
+    choice: Choice,
     onto: Tensor | None,
-    result: torch.dtype,
-) -> Tensor:
-    """`y = onto + scale * h @ w`, summed over the parts and over the members that are on."""
-    from . import launch
-
-    y = _new_y(h, w, ids, on, scale, dtype, onto, result)
-    launch.expand(y, h, w, onto, ids, on, scale, dtype)
-    return y
-
-
-@torch.library.custom_op("lora_fx::outer", mutates_args=())
-def outer(
-    h: Tensor,
-    x: Tensor,
-    ids: Tensor,
-    on: Tensor | None,
-    scale: Tensor | None,
     dtype: torch.dtype,
-    slots: int,
-    result: torch.dtype,
+    parts: int | None = None,
 ) -> Tensor:
-    """`w = scale * h.T @ x` for each slot, over the members that chose it and are on."""
-    from . import launch
+    """What `products.product` gives, in two operations, or three with strengths.
 
-    w = _new_w(h, x, ids, on, scale, dtype, slots, result)
-    launch.outer(w, h, x, ids, on, scale, dtype)
-    return w
+    An eager step on a GPU waits for Python, so this takes no view that it can do without.
+    """
+    given, axes = (choice.ids, choice.on, choice.strength), int(choice.mixed)
+    by_span = any(t is not None and t.ndim > axes for t in given)
+    ids, on, strength = [t if t is None or t.ndim > axes else t.view(1, -1) for t in given]
+    assert ids is not None
+    (_, out, rank), members = f.b.shape, ids.shape[1] if choice.mixed else 1
+    spans, result = x.shape[0] if by_span else 1, dtype if onto is None else onto.dtype
+    tokens, is_folded = x, x.ndim != 3 or not by_span
+    if is_folded:
+        tokens = x.reshape(spans, -1, x.shape[-1])
+        onto = None if onto is None else onto.reshape(spans, -1, out)
+    if parts is None:
+        thin = members * rank * (4 if strength is None else 8)
+        parts = _parts(spans * tokens.shape[1], thin, out * result.itemsize)
+    scale = f.scale.detach() if f.scale.requires_grad else f.scale
+    h = shrink(tokens, f.a, ids, on, scale, dtype, parts)
+    if strength is not None:
+        each = strength.shape[1] if strength.ndim == 2 else 1
+        h = cast(h * strength.view(-1, 1, each, 1, 1), torch.float32)
+    y = expand(h, f.b.mT, ids, on, None, dtype, onto, result)
+    return y.view(*x.shape[:-1], out) if is_folded else y
+
+
+def _parts(rows: int, thin: int, wide: int) -> int:
+    """In decode a few programs would each read all of a slot's `a`, so several share its columns.
+
+    Their partial sums, of `thin` bytes for a row, must stay within half of the `wide` output.
+    """
+    pays = statically_known_true(rows <= _MANY_ROWS) and not torch.is_grad_enabled()
+    return PARTS if pays and statically_known_true(2 * PARTS * thin <= wide) else 1
 
 
 def _new_h(x: Tensor, w: Tensor, ids: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty((*x.shape[:2], ids.shape[1], rest[-1], w.shape[1]), dtype=torch.float32)
+    members, parts = ids.shape[1] if ids.ndim == 2 else 1, rest[-1]
+    return x.new_empty((*x.shape[:2], members, parts, w.shape[1]), dtype=torch.float32)
 
 
 def _new_y(h: Tensor, w: Tensor, *rest: Any) -> Tensor:
@@ -127,47 +125,39 @@ def _outer_backward(ctx: Any, grad: Tensor) -> Gradients:
     return dh, dx, None, None, None, None, None, None
 
 
-shrink.register_fake(_new_h)
-expand.register_fake(_new_y)
-outer.register_fake(_new_w)
-shrink.register_autograd(_shrink_backward, setup_context=_save)
-expand.register_autograd(_expand_backward, setup_context=_save)
-outer.register_autograd(_outer_backward, setup_context=_save)
+@functools.cache
+def _launch() -> ModuleType:
+    return importlib.import_module(".launch", __package__)
 
 
-def product(
-    x: Tensor,
-    f: Factors,
-    choice: Choice,
-    onto: Tensor | None,
-    dtype: torch.dtype,
-    parts: int | None = None,
-) -> Tensor:
-    """What `products.product` gives, in two operations, or three with strengths."""
-    ids, on, strength = [
-        t if t is None or choice.mixed else t.unsqueeze(-1)
-        for t in (choice.ids, choice.on, choice.strength)
-    ]
-    assert ids is not None
-    by_span = any(t is not None and t.ndim == 2 for t in (ids, on, strength))
-    spans, members, (slots, out, rank) = x.shape[0] if by_span else 1, ids.shape[-1], f.b.shape
-    ids, on = ids.expand(spans, members), None if on is None else on.expand(spans, members)
-    tokens, result = x.reshape(spans, -1, x.shape[-1]), dtype if onto is None else onto.dtype
-    if parts is None:
-        thin = members * rank * (4 if strength is None else 8)
-        parts = _parts(spans * tokens.shape[1], thin, out * result.itemsize)
-    h = shrink(tokens, f.a, ids, on, f.scale.detach().expand(slots), dtype, parts)
-    if strength is not None:
-        h = cast(h * strength.expand(spans, members).view(spans, 1, members, 1, 1), torch.float32)
-    onto = None if onto is None else onto.reshape(spans, -1, out)
-    y: Tensor = expand(h, f.b.mT, ids, on, None, dtype, onto, result)
-    return y.view(*x.shape[:-1], out)
+def _operator(
+    name: str,
+    operands: str,
+    options: str,
+    new: Callable[..., Tensor],
+    backward: Callable[[Any, Tensor], Gradients],
+) -> Callable[..., Tensor]:
+    """Register a function of `launch`. `torch.library.custom_op` would cost more for each call."""
+
+    def run(*args: Any) -> Tensor:
+        output = new(*args)
+        getattr(_launch(), name)(output, *args)
+        return output
+
+    shared = "Tensor ids, Tensor? on, Tensor? scale, ScalarType dtype"
+    schema, full_name = f"({operands}, {shared}, {options}) -> Tensor", f"lora_fx::{name}"
+    torch.library.define(full_name, schema, lib=_LIBRARY, tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.impl(full_name, "default", torch.compiler.disable(run), lib=_LIBRARY)
+    torch.library.register_fake(full_name, new, lib=_LIBRARY)
+    torch.library.register_autograd(full_name, backward, setup_context=_save, lib=_LIBRARY)
+    operator: Callable[..., Tensor] = getattr(torch.ops.lora_fx, name).default
+    return operator
 
 
-def _parts(rows: int, thin: int, wide: int) -> int:
-    """In decode a few programs would each read all of a slot's `a`, so several share its columns.
-
-    Their partial sums, of `thin` bytes for a row, must stay within half of the `wide` output.
-    """
-    pays = statically_known_true(rows <= _MANY_ROWS) and not torch.is_grad_enabled()
-    return PARTS if pays and statically_known_true(2 * PARTS * thin <= wide) else 1
+shrink = _operator("shrink", "Tensor x, Tensor w", "int parts", _new_h, _shrink_backward)
+expand = _operator(
+    "expand", "Tensor h, Tensor w", "Tensor? onto, ScalarType result", _new_y, _expand_backward
+)
+outer = _operator(
+    "outer", "Tensor h, Tensor x", "SymInt slots, ScalarType result", _new_w, _outer_backward
+)
