@@ -18,8 +18,8 @@ from lora_fx._routing.kernels import operators
 builds, run = {}, JITFunction.run
 
 
-def build_only(kernel, *args, grid, warmup):
-    built = run(kernel, *args, grid=grid, warmup=True)
+def build_only(kernel, *args, grid, warmup, **options):
+    built = run(kernel, *args, grid=grid, warmup=True, **options)
     assert len(grid) == 1
     builds[id(built)] = {
         "case": case,

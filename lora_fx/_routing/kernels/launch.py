@@ -42,6 +42,7 @@ def expand(
             *_choice(ids, on, w.shape[0], members), scale, *_steps(scale, 1),
             rows, tokens, rank, width, step,
             parts, _ROWS, ranks, columns, *_math(dtype),
+            num_stages=1,  # its loop over the rank is too short to gain from loading ahead
         )
 
 
@@ -51,6 +52,7 @@ def outer(
 ) -> None:
     (spans, tokens, members), (rank, width) = h.shape[:3], w.shape[1:]
     choice, (ranks, columns) = _choice(ids, on, slots, members), _tile(rank)
+    rows = _ROWS if dtype is torch.float32 else 2 * _ROWS  # more fp32 would spill the registers
     bounds = ids.new_empty((slots, 2), dtype=torch.int32)
     with torch.cuda.device(w.get_device()):
         programs.find_bounds[(slots,)](bounds, *choice, spans, 512)
@@ -58,7 +60,7 @@ def outer(
             h.contiguous(), x, *x.stride(), w, bounds,
             *choice, scale, *_steps(scale, 1),
             tokens, rank, width,
-            2 * _ROWS, ranks, columns, *_math(dtype),
+            rows, ranks, columns, *_math(dtype),
         )
 
 

@@ -30,7 +30,7 @@ from ..choice import Choice
 
 PARTS = 4
 _MANY_ROWS = 512  # more than this fill a GPU without being cut into parts
-_LIBRARY = torch.library.Library("lora_fx", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("lora_fx", "FRAGMENT")
 
 Gradients = tuple[Tensor | None, ...]
 

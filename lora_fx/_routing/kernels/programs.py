@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """The Triton kernels. `operators` gives their formulas and the shapes of their tensors.
 
 A row is one token, and a tile is `ROWS` neighbouring rows. The tokens of a request lie together, so
