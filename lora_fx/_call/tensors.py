@@ -62,7 +62,8 @@ class Tensors(Host):
             note_while_tracing("reached")
         else:
             treat_as_argument(self.route)
-            if self.route.stacked and self.route.wants_gradients:  # stacked anew for each step
+            # Only a serving bank stays in one place. A CUDA graph must copy any other factors in.
+            if not self.route.stacked or self.route.wants_gradients:
                 treat_as_argument(self)
 
     def _device(self) -> torch.device:

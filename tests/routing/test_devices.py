@@ -6,7 +6,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 import lora_fx as lx
-from lora_fx.testing import randomized
+from lora_fx.testing import max_graphs, randomized
 from lora_fx.testing._blocks import Chain
 from tests.helpers.devices import FIRST, SECOND, Traffic
 from tests.helpers.zoo import batch, build, static_cache
@@ -99,3 +99,24 @@ def test_the_choice_is_not_static_in_a_compiled_step_of_generate():
     lx.bind(model, bank.select(ids)).generate(batch("llama")["input_ids"], **options)
     inputs.static = [t for t in inputs.static if t.ndim]  # the cache counts its tokens in place
     assert len(inputs.check(slots=7)) == 2
+
+
+@pytest.mark.parametrize("how", ["blocks", "static cache"])
+def test_a_new_adapter_for_each_call_is_copied_into_one_cuda_graph(how):
+    """A graph is recorded again for each new address of a static input."""
+    model, inputs, options = build("llama", num_hidden_layers=1), Inputs(), {}
+    forward, x = lx.functional(model), batch("llama")["input_ids"]
+    if how == "blocks":
+        lx.compile_blocks(model, backend=inputs.backend, fullgraph=True)
+    else:
+        forward, options = forward.generate, static_cache()
+        options["compile_config"].backend = inputs.backend
+    with torch.no_grad(), max_graphs(1):
+        for seed in range(2):
+            forward(randomized(lx.init(model, "q_proj", rank=7), seed), x, **options)
+
+    def factors(tensors):
+        return [t for t in tensors if torch.is_tensor(t) and t.ndim == 2 and 7 in t.shape]
+
+    assert (len(factors(inputs.static)), len(factors(inputs.copied))) == (0, 2)
+    assert any(t.shape == (16, 16) for t in inputs.static)  # the base's weights stay in place
