@@ -14,7 +14,8 @@ from ..._many.pool import Pool
 from ..._model.owned import owned_copy
 from ..._model.placements import is_spread
 from ..._model.tree import is_a, is_bound, unwrap
-from .batching_internals import Manager, make_manager, require_known_engine
+from .batching_internals import Manager, make_manager
+from .batching_release import require_known_engine
 
 if TYPE_CHECKING:
     from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel

@@ -10,15 +10,12 @@ a subclass with one of the mixins below. Only the objects that we made are chang
 """
 
 import abc
-import functools
 import hashlib
-import importlib
-import inspect
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from types import MethodType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -29,6 +26,7 @@ from ..._many.bank import Bank
 from ..._many.pool import Pool
 from ..._many.tickets import Ticket, Tickets
 from ..._torch.constant import with_own_code
+from .batching_release import extend, refuse_release, require_attributes
 
 if TYPE_CHECKING:
     from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
@@ -47,36 +45,6 @@ else:  # the engine's class comes after each mixin among the bases
     ContinuousBatchingIOs = ModelRunner = object
     FIFOScheduler = abc.ABC  # Python changes an object's class only to one with the same root
 
-T = TypeVar("T")
-
-TESTED = "5.27"
-PACKAGE = "transformers.generation.continuous_batching"
-# The methods that are overridden or called here, with their arguments after `self`.
-METHODS = {
-    "cache.PagedAttentionCache.mark_complete_blocks": "state complete_blocks",
-    "cache.PagedAttentionCache.search_prefix_match": "request_id prompt_ids",
-    "cache.PagedAttentionCache.update": "key_states value_states layer_idx kwargs",
-    "continuous_api.ContinuousBatchProcessor._handle_request_error": "error state",
-    "continuous_api.ContinuousBatchProcessor.prepare_next_batch": "",
-    "continuous_api.ContinuousBatchingManager._build_cache_and_batch_processor": (
-        "cached_tensor_meta continuous_batching_config"
-    ),
-    "continuous_api.ContinuousBatchingManager._run_generation_loop": "use_inference_mode",
-    "continuous_api.ContinuousBatchingManager.switch_to_cb_friendly_attn": (
-        "model auto_switch_to_flash"
-    ),
-    "continuous_api.OutputRouter.fail_and_deliver": "state error",
-    "input_outputs.ContinuousBatchingIOs._get_graph_key": "",
-    "model_runner.ModelRunner._forward_process_and_sample": (
-        "model batch_data carry_over_ids prev_output_ids output_ids"
-    ),
-    "model_runner.ModelRunner._get_forward_fn": "is_varlen_batch",
-    "model_runner.ModelRunner.warmup": "model",
-    "scheduler.Scheduler._get_waiting_candidates": "",
-    "scheduler.Scheduler.add_waiting_request": "state",
-    "scheduler.Scheduler.clear_cancelled_requests": "",
-    "scheduler.Scheduler.set_request_cancellation": "request_id",
-}
 # A request's `logit_processor_kwargs` go with it into its forks, and into the request that resumes
 # it after an eviction. So the ticket travels among them, under this key.
 _TICKET = "lora_fx_ticket"
@@ -84,52 +52,10 @@ _FORK = "__child#"  # in the id that the engine gives a fork
 _MARKED = 4  # tokens that make way for a hash of 128 bits; no page of the cache is shorter
 
 
-def require_known_engine() -> None:
-    for path, expected in METHODS.items():
-        module, cls, name = path.split(".")
-        try:
-            method = getattr(getattr(importlib.import_module(f"{PACKAGE}.{module}"), cls), name)
-        except (ImportError, AttributeError):
-            _refuse_release(f"it has no {cls}.{name}")
-        if list(inspect.signature(method).parameters)[1:] != expected.split():
-            _refuse_release(f"{cls}.{name} takes other arguments")
-
-
-def _refuse_release(problem: str) -> NoReturn:
-    version = importlib.import_module("transformers").__version__
-    raise UnsupportedError(
-        f"lx.continuous_batching does not know the engine of transformers {version}: {problem}. "
-        f"Install transformers {TESTED}, or serve with pool.lease and lx.functional(model).generate"
-    )
-
-
-def _require_attributes(value: object, paths: str) -> None:
-    for path in paths.split():
-        try:
-            functools.reduce(getattr, path.split("."), value)
-        except AttributeError:
-            _refuse_release(f"its {type(value).__name__} has no {path}")
-
-
-@functools.cache
-def _subclass(mixin: type, cls: type) -> type:
-    return type(cls.__name__, (mixin, cls), {"__module__": __name__})
-
-
-def _extend(value: object, mixin: type[T], attributes: str) -> T:
-    """Give the object the mixin's methods, which need these attributes of it."""
-    _require_attributes(value, attributes)
-    try:
-        value.__class__ = _subclass(cast(type, mixin), cast(type, type(value)))
-    except TypeError:
-        _refuse_release(f"its {type(value).__name__} has other base classes")
-    return cast(T, value)
-
-
 def _ticket(state: "RequestState") -> Ticket:
     ticket = state.logit_processor_kwargs.get(_TICKET)
     if not isinstance(ticket, Ticket):
-        _refuse_release("a request has lost its logit_processor_kwargs")
+        refuse_release("a request has lost its logit_processor_kwargs")
     return ticket
 
 
@@ -178,7 +104,7 @@ class _Cache(PagedAttentionCache):
     def require_marked_blocks(self) -> None:
         allocators = self.cache_allocators.values()
         if not self.has_marked and any(each.ledger.hash_to_block for each in allocators):
-            _refuse_release("it shares blocks without PagedAttentionCache.mark_complete_blocks")
+            refuse_release("it shares blocks without PagedAttentionCache.mark_complete_blocks")
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, object]
@@ -247,7 +173,7 @@ class _Buffers(ContinuousBatchingIOs):
 
 def _give_the_base_its_own_graphs(processor: "_Processor", routed: _RoutedModel) -> None:
     needed = "cb_config.varlen_compile_config cb_config.decode_compile_config"
-    runner, io = _extend(processor.model_runner, _Runner, needed), processor.inputs_and_outputs
+    runner, io = extend(processor.model_runner, _Runner, needed), processor.inputs_and_outputs
     runner.routed, runner.for_base, config = routed, {}, runner.cb_config
     own = with_own_code(type(runner)._forward_process_and_sample, "_base_step")
     for is_varlen, how in enumerate((config.decode_compile_config, config.varlen_compile_config)):
@@ -256,7 +182,7 @@ def _give_the_base_its_own_graphs(processor: "_Processor", routed: _RoutedModel)
             runner.for_base[bool(is_varlen)] = torch.compile(step, **how.to_dict())
     pairs = cast(Any, io).io_pairs if processor.use_async_batching else None
     for buffers in [io] if pairs is None else [pair.device_io for pair in pairs]:
-        _extend(buffers, _Buffers, "").routed = routed
+        extend(buffers, _Buffers, "").routed = routed
 
 
 class _Processor(ContinuousBatchProcessor):
@@ -297,15 +223,15 @@ class _Processor(ContinuousBatchProcessor):
     def _route_tokens(self) -> None:
         io = cast(Any, self.inputs_and_outputs)
         host = io.io_pairs[io.current_pair].host_io if self.use_async_batching else io
-        _require_attributes(host, "requests_in_batch total_seqlen_q num_q_tokens")
+        require_attributes(host, "requests_in_batch total_seqlen_q num_q_tokens")
         ids: list[int] = []
         for request in host.requests_in_batch:
             slot = _ticket(request.state).claim.slot
             if slot is None:
-                _refuse_release("it scheduled a request that _get_waiting_candidates left out")
+                refuse_release("it scheduled a request that _get_waiting_candidates left out")
             ids += [slot] * request.query_length
         if len(ids) != host.total_seqlen_q:
-            _refuse_release("a batch has tokens that are not those of its requests_in_batch")
+            refuse_release("a batch has tokens that are not those of its requests_in_batch")
         is_uniform = len(set(ids)) == 1 and (ids[0] == -1 or not self.model_runner.pad_inputs)
         self.routed.only_slot = ids[0] if is_uniform else None
         ids += [-1] * (host.num_q_tokens - len(ids))
@@ -402,7 +328,7 @@ class Manager(ContinuousBatchingManager):
         if self.batch_processor is None:
             self.batch_processor = self._get_batch_processor()
         if not isinstance(self.batch_processor, _Processor):
-            _refuse_release("it makes its processor without _build_cache_and_batch_processor")
+            refuse_release("it makes its processor without _build_cache_and_batch_processor")
         if warmup and not self.warmed_up:
             self.warmup()
         self.start()
@@ -410,15 +336,15 @@ class Manager(ContinuousBatchingManager):
     def _build_cache_and_batch_processor(self, *args: Any, **kwargs: Any) -> _Processor:
         built = super()._build_cache_and_batch_processor(*args, **kwargs)
         needed = "inputs_and_outputs.compute_stream model_runner.pad_inputs use_async_batching"
-        processor = _extend(built, _Processor, f"{needed} cache scheduler.cache output_router")
+        processor = extend(built, _Processor, f"{needed} cache scheduler.cache output_router")
         processor.routed, processor.tickets = self._routed, self._tickets
         if processor.model_runner.pad_inputs:
             _give_the_base_its_own_graphs(processor, self._routed)
         needed = "active_requests waiting_requests block_new_requests"
-        _extend(processor.scheduler, _Scheduler, needed).duplicates = []
-        cache = _extend(processor.cache, _Cache, "cache_allocators")
+        extend(processor.scheduler, _Scheduler, needed).duplicates = []
+        cache = extend(processor.cache, _Cache, "cache_allocators")
         for allocator in cache.cache_allocators.values():
-            _require_attributes(allocator, "ledger.hash_to_block")
+            require_attributes(allocator, "ledger.hash_to_block")
         return processor
 
     def _run_generation_loop(self, use_inference_mode: bool) -> None:
@@ -446,7 +372,7 @@ def make_manager(
 ) -> Manager:
     """A manager that has not started. It changes the model and the configs."""
     made = cast(Any, model).init_continuous_batching(generation_config, config, hints)
-    manager = _extend(
+    manager = extend(
         made,
         Manager,
         "_wake_up_loop _get_batch_processor background_thread_status.STOPPED model "

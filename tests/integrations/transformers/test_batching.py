@@ -19,6 +19,7 @@ from transformers.generation.continuous_batching import cache, continuous_api, r
 import lora_fx as lx
 from lora_fx._call import survey
 from lora_fx._integrations.transformers import batching_internals as internals
+from lora_fx._integrations.transformers import batching_release
 from lora_fx._many import tickets
 from lora_fx.testing import dense_model, max_graphs, randomized
 from tests.helpers.memory import live_bytes
@@ -546,11 +547,11 @@ def test_a_padded_step_of_base_requests_has_graphs_of_its_own_with_no_adapter_in
             server.serve(*[(None, tokens) for tokens in requests])
 
 
-@pytest.mark.parametrize("path", internals.METHODS)
+@pytest.mark.parametrize("path", batching_release.METHODS)
 @pytest.mark.parametrize("change", ["gone", "other arguments"])
 def test_a_release_that_moves_a_method_is_refused(path, change, monkeypatch):
     module, cls, name = path.split(".")
-    owner = getattr(importlib.import_module(f"{internals.PACKAGE}.{module}"), cls)
+    owner = getattr(importlib.import_module(f"{batching_release.PACKAGE}.{module}"), cls)
     if change == "gone":
         monkeypatch.delattr(owner, name)
     else:

@@ -1,0 +1,81 @@
+"""The private methods that lora_fx needs of the batching engine, and how it extends them."""
+
+import functools
+import importlib
+import inspect
+from typing import NoReturn, TypeVar, cast
+
+from ..._errors import UnsupportedError
+
+T = TypeVar("T")
+
+TESTED = "5.27"
+PACKAGE = "transformers.generation.continuous_batching"
+# The methods that are overridden or called here, with their arguments after `self`.
+METHODS = {
+    "cache.PagedAttentionCache.mark_complete_blocks": "state complete_blocks",
+    "cache.PagedAttentionCache.search_prefix_match": "request_id prompt_ids",
+    "cache.PagedAttentionCache.update": "key_states value_states layer_idx kwargs",
+    "continuous_api.ContinuousBatchProcessor._handle_request_error": "error state",
+    "continuous_api.ContinuousBatchProcessor.prepare_next_batch": "",
+    "continuous_api.ContinuousBatchingManager._build_cache_and_batch_processor": (
+        "cached_tensor_meta continuous_batching_config"
+    ),
+    "continuous_api.ContinuousBatchingManager._run_generation_loop": "use_inference_mode",
+    "continuous_api.ContinuousBatchingManager.switch_to_cb_friendly_attn": (
+        "model auto_switch_to_flash"
+    ),
+    "continuous_api.OutputRouter.fail_and_deliver": "state error",
+    "input_outputs.ContinuousBatchingIOs._get_graph_key": "",
+    "model_runner.ModelRunner._forward_process_and_sample": (
+        "model batch_data carry_over_ids prev_output_ids output_ids"
+    ),
+    "model_runner.ModelRunner._get_forward_fn": "is_varlen_batch",
+    "model_runner.ModelRunner.warmup": "model",
+    "scheduler.Scheduler._get_waiting_candidates": "",
+    "scheduler.Scheduler.add_waiting_request": "state",
+    "scheduler.Scheduler.clear_cancelled_requests": "",
+    "scheduler.Scheduler.set_request_cancellation": "request_id",
+}
+
+
+def require_known_engine() -> None:
+    for path, expected in METHODS.items():
+        module, cls, name = path.split(".")
+        try:
+            method = getattr(getattr(importlib.import_module(f"{PACKAGE}.{module}"), cls), name)
+        except (ImportError, AttributeError):
+            refuse_release(f"it has no {cls}.{name}")
+        if list(inspect.signature(method).parameters)[1:] != expected.split():
+            refuse_release(f"{cls}.{name} takes other arguments")
+
+
+def refuse_release(problem: str) -> NoReturn:
+    version = importlib.import_module("transformers").__version__
+    raise UnsupportedError(
+        f"lx.continuous_batching does not know the engine of transformers {version}: {problem}. "
+        f"Install transformers {TESTED}, or serve with pool.lease and lx.functional(model).generate"
+    )
+
+
+def require_attributes(value: object, paths: str) -> None:
+    for path in paths.split():
+        try:
+            functools.reduce(getattr, path.split("."), value)
+        except AttributeError:
+            refuse_release(f"its {type(value).__name__} has no {path}")
+
+
+@functools.cache
+def _subclass(mixin: type, cls: type) -> type:
+    return type(cls.__name__, (mixin, cls), {"__module__": __name__})
+
+
+def extend(value: object, mixin: type[T], attributes: str) -> T:
+    """Give the object the mixin's methods, which need these attributes of it."""
+    require_attributes(value, attributes)
+    try:
+        value.__class__ = _subclass(cast(type, mixin), cast(type, type(value)))
+    except TypeError:
+        refuse_release(f"its {type(value).__name__} has other base classes")
+    return cast(T, value)
