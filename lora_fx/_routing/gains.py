@@ -42,7 +42,7 @@ class Stamp:
 
 
 # For each bank's `excess`, the state of the weight that it is right for.
-_STAMPS = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_STAMPS = WeakIdKeyDictionary()
 
 
 def is_right_for(excess: Tensor, module: nn.Module) -> bool:
