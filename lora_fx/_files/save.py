@@ -15,7 +15,7 @@ from torch import nn
 
 from .._bind.saving import adapter_of
 from .._distributed.gather import gather, is_distributed
-from .._errors import FileError, LoraWarning, OptionError, listing
+from .._errors import FileError, LoraWarning, OptionError, UnsupportedError, listing
 from .._libraries import first
 from .._model.describe import describe
 from .._model.fit import require_fit
@@ -92,6 +92,8 @@ def save(
         model = as_module(model)
         require_fit(model, adapter)
         origin = describe(model, adapter, origin.full)
+    if origin.refusal:
+        raise UnsupportedError(origin.refusal)
     if origin.unsaved and not is_model:  # a bound model has warned of its base as it is now
         title = "only the adapter is saved, so a reload on the original base will differ"
         warnings.warn(listing(title, origin.unsaved), LoraWarning, stacklevel=2)

@@ -1,20 +1,13 @@
 """`nn.DataParallel`, which copies every module for each device, anew in each call."""
 
 import copy
-from typing import TYPE_CHECKING, Self
-
-from torch import nn
+from typing import Self
 
 from .._bind.binding import Binding
-from .._model.libraries import ModelLibrary
-
-if TYPE_CHECKING:
-    _Base = nn.Module
-else:  # the class of the model comes after this one among the bases
-    _Base = object
+from .._model.libraries import Mixin, ModelLibrary
 
 
-class Replicable(_Base):
+class Replicable(Mixin):
     """Mixed into every bound model."""
 
     _lora_fx_binding: Binding

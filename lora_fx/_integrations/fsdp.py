@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .._bind.bound import Bound
 from .._bind.slots import Slots
 from .._errors import UnsupportedError
+from .._libraries import require_names
 from .._model.copies import alias
 from .._model.placements import Placement
 from .._model.tree import SLOTS, assign, is_a, join, locate, wrapped_child
@@ -188,7 +189,10 @@ def _sharded_again(model: nn.Module, merged: nn.Module) -> Iterator[None]:
 
 def _options(unit: "FSDPModule") -> dict[str, object]:
     """The arguments that `fully_shard` was given for a unit."""
+    require_names("torch", "merging under FSDP2", unit, "_get_fsdp_state")
     state = unit._get_fsdp_state()
+    names = "_fsdp_param_group _mp_policy _auto_reshard_after_forward"
+    require_names("torch", "merging under FSDP2", state, names)
     group, options = state._fsdp_param_group, dict[str, object](mp_policy=state._mp_policy)
     if group is not None:
         options |= {"mesh": group.mesh_info.mesh, "offload_policy": group.offload_policy}

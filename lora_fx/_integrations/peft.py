@@ -66,17 +66,13 @@ class PeftAdapters(FileFormat):
         ):
             if any(layer.merged for layer in layers.values()):
                 raise FileError("the PeftModel is merged: call its unmerge_adapter() first")
-            model, config["init_lora_weights"] = (
-                _unloaded(base),
-                True,
-            )  # PiSSA has changed this base
+            model = _unloaded(base)
+            config["init_lora_weights"] = True  # PiSSA has changed this base
         is_text = getattr(base, "main_input_name", None) == "input_ids"
         tensors = peft.get_peft_model_state_dict(
             wrapped, adapter_name=name, save_embedding_layers=is_text
         )
-        scales = {
-            path: layer.scaling[name] for path, layer in layers.items()
-        }  # set_scale edits these
+        scales = {p: layer.scaling[name] for p, layer in layers.items()}  # set_scale edits these
         copies = {key: tensor.detach().clone() for key, tensor in tensors.items()}
         return Source("the PeftModel", copies, config, scales=scales), model
 

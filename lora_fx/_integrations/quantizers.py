@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from .._layers.quantizer import Quantizer
 from .._layers.rules import OPAQUE, Rule
+from .._libraries import refuse_release
 from .._model.tree import is_a
 from .._torch.tensors import is_torchao
 
@@ -48,7 +49,8 @@ class BitsAndBytes(Quantizer):
 
     def may_drop_backward(self, layer: nn.Module) -> bool:
         """A 4-bit layer in eval mode, on a CPU with AVX512-BF16, reorders its weight for good."""
-        return bool(vars(layer).get(_REPACKS)) and not layer.weight.is_cuda
+        may_repack = vars(layer).get(_REPACKS, is_a(layer, "bitsandbytes", "Linear4bit"))
+        return bool(may_repack) and not layer.weight.is_cuda
 
     def keep_backward(self, layer: nn.Module) -> None:
         if _REPACKS in vars(layer):
@@ -93,7 +95,13 @@ class TorchAo(Quantizer):
 
 
 def _is_repacked(weight: Tensor) -> bool:
-    return bool(getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False))
+    """The usual packing is one column of bytes, or one row."""
+    state = getattr(weight, "quant_state", None)
+    is_repacked = bool(getattr(state, "packing_format_for_cpu", False))
+    if state is not None and not is_repacked and weight.ndim == 2 and min(weight.shape) > 1:
+        problem = "it has repacked a weight without setting packing_format_for_cpu"
+        refuse_release("bitsandbytes", "reading a 4-bit weight", problem)
+    return is_repacked
 
 
 def _unpacked_4_bits(weight: Tensor) -> Tensor | None:

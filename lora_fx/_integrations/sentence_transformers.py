@@ -6,13 +6,13 @@ a bound model saves its merged form, which the plain library opens, and what a r
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, cast
+from typing import Any, NoReturn, cast
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._bind.bound import Bound
 from .._bind.merge import merge
@@ -20,18 +20,14 @@ from .._bind.saving import outside_adapter
 from .._errors import FileError, MismatchError, UnsupportedError, listing
 from .._files.atomic import CONFIG, replace_file, writing_to
 from .._layers.quantized import is_quantized
-from .._model.libraries import ModelLibrary
-from .._model.tree import SLOTS, is_subclass
+from .._libraries import require_api
+from .._model.libraries import Mixin, ModelLibrary
+from .._model.tree import is_adapters, is_subclass
 from .._value.adapter import as_adapter
 
-if TYPE_CHECKING:
-    from torch.nn.modules.module import _IncompatibleKeys
-
-    _Base = nn.Module
-else:  # the class of the model comes after this one among the bases
-    _Base = object
-
 _RESUME = "lora_fx_state.safetensors"
+_MODELS = ("BaseModel", "SentenceTransformer", "CrossEncoder", "SparseEncoder")
+_LOADER = "SentenceTransformer._load_with_module_classes"
 
 
 class _Checkpoint(dict[str, Tensor]):
@@ -41,7 +37,7 @@ class _Checkpoint(dict[str, Tensor]):
         return self
 
 
-class BoundEncoder(_Base):
+class BoundEncoder(Mixin):
     """Mixed into the class of the bound model."""
 
     def save(self, path: str | os.PathLike[str] | None, *args: object, **kwargs: object) -> None:
@@ -61,7 +57,7 @@ class BoundEncoder(_Base):
         tensors = {
             key: tensor.detach().cpu().contiguous().clone()
             for key, tensor in self.state_dict().items()
-            if _is_adapters(key) or key in others
+            if is_adapters(key) or key in others
         }
         try:
             with writing_to(folder):
@@ -85,20 +81,18 @@ class BoundEncoder(_Base):
 
     def load_state_dict(
         self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
-    ) -> "_IncompatibleKeys":
-        load: Callable[..., _IncompatibleKeys] = super().load_state_dict
+    ) -> Any:
+        load = super().load_state_dict
         if not isinstance(state_dict, _Checkpoint):
+            if not any(map(is_adapters, state_dict)):  # it may be a checkpoint's merged model
+                require_api("sentence_transformers", "resuming a bound model", {_LOADER: None})
             return load(state_dict, strict, assign)
         own = self.state_dict()
-        odd = [key for key in own if _is_adapters(key) and key not in state_dict]
+        odd = [key for key in own if is_adapters(key) and key not in state_dict]
         odd += [k for k, t in state_dict.items() if k not in own or own[k].shape != t.shape]
         if odd:
             raise MismatchError(listing("the checkpoint and the bound model differ in", odd))
         return load(state_dict, False, assign)
-
-
-def _is_adapters(key: str) -> bool:
-    return SLOTS in key.split(".")
 
 
 class BoundPart:
@@ -113,7 +107,7 @@ class BoundPart:
 
 class SentenceTransformers(ModelLibrary):
     def root_mixins(self, cls: type) -> list[type]:
-        is_model = is_subclass(cls, "sentence_transformers", "BaseModel")
+        is_model = any(is_subclass(cls, "sentence_transformers", name) for name in _MODELS)
         return [BoundEncoder] if is_model else self.inner_mixins(cls)
 
     def inner_mixins(self, cls: type) -> list[type]:

@@ -7,7 +7,7 @@ either, so the two methods of the model that it calls at those points look at wh
 import inspect
 from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -16,42 +16,47 @@ from .._bind.bound import Bound
 from .._bind.reference import reference
 from .._bind.weights import merged_parameters
 from .._errors import UnsupportedError
-from .._model.libraries import ModelLibrary
-from .._model.tree import is_subclass
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, Trainer
-
-    _Base = PreTrainedModel
-else:  # the class of the model comes after this one among the bases
-    _Base = object
+from .._libraries import refuse_release, require_api, require_names
+from .._model.libraries import Mixin, ModelLibrary
+from .._model.tree import is_a, is_subclass
 
 # The trainers that load a reference by the model's name when they are given none.
-_LOADING_A_REFERENCE = {f"trl.trainer.{name}_trainer" for name in ("dpo", "kto", "grpo", "rloo")}
+_LOADING_A_REFERENCE = ("DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer")
+_TRAINING, _VLLM = "training a bound model", "sending a bound model to vLLM"
+_SYNC = "generation.vllm_generation.VLLMGeneration"
+# The functions, and the modules, in which TRL lists a model's parameters for other ends than vLLM.
+_NOT_SYNCS = {"__init__", "callbacks", "teacher_sync", "utils"}
 
 
-class InTrl(_Base):  # type: ignore[no-untyped-call]
+class InTrl(Mixin):
     """Mixed into the class of a bound transformers model."""
+
+    _lora_fx_feeds_vllm = False
 
     def add_model_tags(self, tags: list[str] | str) -> None:
         """A trainer calls this once it has its reference, and before it prepares or uses that."""
-        caller = _caller_in_trl()
-        if caller is not None and caller.f_code.co_name == "__init__":
-            trainer = caller.f_locals["self"]
+        if (caller := _caller_in_trl()) is not None:
+            trainer: Any = caller.f_locals.get("self")
+            if caller.f_code.co_name != "__init__":
+                refuse_release("trl", _TRAINING, "it calls add_model_tags outside a constructor")
+            self._lora_fx_feeds_vllm = _uses_vllm(trainer)
             _require_usable_options(trainer)
-            loads = caller.f_globals["__name__"] in _LOADING_A_REFERENCE
-            if loads and caller.f_locals.get("ref_model") is None and trainer.ref_model is not None:
+            if _has_loaded_a_reference(trainer, caller):
                 # The copy has what TRL has done to the model so far, such as its fused head.
                 trainer.ref_model = reference(self)
-        super().add_model_tags(tags)
+        cast(Any, super()).add_model_tags(tags)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
         """As usual, except that TRL's weight syncs to vLLM get the merged weights."""
-        caller = None if torch.compiler.is_compiling() else _caller_in_trl()
-        if caller is not None and "vllm" in caller.f_globals["__name__"] + caller.f_code.co_name:
-            return cast(Iterator[tuple[str, nn.Parameter]], merged_parameters(cast(Bound, self)))
+        if not torch.compiler.is_compiling() and (caller := _caller_in_trl()) is not None:
+            name = f"{caller.f_globals['__name__']}.{caller.f_code.co_name}"
+            if "vllm" in name:
+                merged = merged_parameters(cast(Bound, self))
+                return cast(Iterator[tuple[str, nn.Parameter]], merged)
+            if self._lora_fx_feeds_vllm and _NOT_SYNCS.isdisjoint(name.split(".")):
+                refuse_release("trl", _VLLM, f"{name} reads the weights, and may send them to vLLM")
         return super().named_parameters(prefix, recurse, remove_duplicate)
 
 
@@ -64,7 +69,27 @@ def _caller_in_trl() -> FrameType | None:
     return frame if is_theirs else None
 
 
-def _require_usable_options(trainer: "Trainer") -> None:
+def _has_loaded_a_reference(trainer: Any, caller: FrameType) -> bool:
+    for name in _LOADING_A_REFERENCE:
+        if is_a(trainer, "trl", name):
+            require_names("trl", _TRAINING, trainer, "ref_model")
+            if caller.f_code.co_qualname != f"{name}.__init__":  # which has the caller's ref_model
+                refuse_release("trl", _TRAINING, f"{name} does not call add_model_tags itself")
+            return caller.f_locals.get("ref_model") is None and trainer.ref_model is not None
+    return False
+
+
+def _uses_vllm(trainer: Any) -> bool:
+    """The asynchronous trainers have options for vLLM, but none to turn it off."""
+    options = vars(trainer.args)
+    return bool(options.get("use_vllm", any("vllm" in name for name in options)))
+
+
+def _require_usable_options(trainer: Any) -> None:
+    if _uses_vllm(trainer):
+        require_api(
+            "trl", _VLLM, {f"{_SYNC}.sync_weights": None, f"{_SYNC}._iter_named_params": None}
+        )
     if getattr(trainer.args, "sync_ref_model", False):
         raise UnsupportedError(
             "sync_ref_model=True would blend every weight of the reference in place, and so ruin "

@@ -38,7 +38,9 @@ def describe(model: nn.Module, entries: Mapping[str, Entry], full: Iterable[str]
     adapted = {*sites, *whole}
     lookalikes = [p for p in modules if p not in adapted and adapted.intersection(suffixes(p))]
     places = Counter(id(child) for m in model.modules() for child in m._modules.values())
-    unsaved = left_out(fresh_tensors(modules), entries)
+    fresh = fresh_tensors(modules)
+    refusal = next((why for why in fresh.values() if isinstance(why, str)), "")
+    unsaved = {} if refusal else left_out(fresh, entries)
     return replace(
         first(library.identity(unwrap(model)) for library in LIBRARIES) or Origin(),
         sites=sites,
@@ -46,6 +48,7 @@ def describe(model: nn.Module, entries: Mapping[str, Entry], full: Iterable[str]
         lookalikes=tuple(lookalikes),
         custom=tuple(custom),
         unsaved=tuple(f"{key!r} {problem}" for key, problem in unsaved.items()),
+        refusal=refusal,
         shared=tuple(key for key in sites if key in modules and places[id(modules[key])] > 1),
     )
 

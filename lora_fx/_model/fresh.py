@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from .._errors import UnsupportedError
 from .._libraries import first
 from .._value.entries import Entry, Replacement, Tokens, untied
 from .libraries import LIBRARIES, Fresh
@@ -24,6 +25,8 @@ def left_out(fresh: Fresh, adapter: Mapping[str, Entry]) -> dict[str, str]:
     """For each fresh tensor that the adapter does not stand in for: what is wrong, and the cure."""
     entries, found = untied(adapter) if fresh else {}, {}
     for key, rows in fresh.items():
+        if isinstance(rows, str):
+            raise UnsupportedError(rows)
         path = key.rpartition(".")[0]
         if isinstance(entries.get(key), Replacement):
             continue

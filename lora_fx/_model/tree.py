@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from .._errors import OptionError
 from .._torch.constant import class_constant
-from .._torch.modules import WRAPPERS
+from .._torch.modules import WRAPPED, WRAPPERS
 
 SLOTS = "lora_fx"  # in a bound model, the child that holds a layer's share of the adapter
 
@@ -42,6 +42,15 @@ def is_bound(model: nn.Module) -> bool:
 
 def join(*names: str) -> str:
     return ".".join([name for name in names if name])
+
+
+def bare_key(key: str) -> str:
+    """A key of a state dict, without the names that wrappers add."""
+    return ".".join(name for name in key.split(".") if name not in WRAPPED)
+
+
+def is_adapters(key: str) -> bool:
+    return SLOTS in key.split(".")
 
 
 def ends_with(path: str, suffix: str) -> bool:

@@ -29,6 +29,7 @@ class Origin:
     custom: tuple[str, ...] = ()  # the adapted layers of a kind that lx.register added
     shared: tuple[str, ...] = ()  # the adapted layers that the model holds in two places
     unsaved: tuple[str, ...] = ()  # what the base's files lack, and the adapter does too
+    refusal: str = ""  # why that cannot be known, which a save raises
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Origin)
@@ -51,4 +52,5 @@ def joined(origins: list[Origin]) -> Origin:
         custom=tuple(sorted({path for o in origins for path in o.custom})),
         shared=tuple(sorted({path for o in origins for path in o.shared})),
         unsaved=tuple(p for p in origins[0].unsaved if all(p in o.unsaved for o in origins)),
+        refusal=max(o.refusal for o in origins),
     )

@@ -315,3 +315,22 @@ def test_vllm_is_sent_a_4_bit_base_dequantized(monkeypatch):
 def test_what_vllm_cannot_hold_is_refused(monkeypatch, options, message):
     with pytest.raises(lx.UnsupportedError, match=message):
         sent_to_vllm(tuned(base(tied=True), **options), monkeypatch)
+
+
+@pytest.mark.parametrize("moved", ["sync_weights", "_iter_named_params", "module"])
+def test_a_release_that_moves_the_sync_sends_nothing(monkeypatch, moved):
+    if moved == "module":
+        monkeypatch.setattr(vllm_generation, "__name__", "trl.generation.engine")
+    else:
+        monkeypatch.delattr(vllm_generation.VLLMGeneration, moved)
+    bound = tuned(base())
+    with pytest.raises(lx.UnsupportedError, match=f"vLLM cannot work with trl {trl.__version__}"):
+        sent_to_vllm(bound, monkeypatch)
+    assert trainer("GRPO", bound).ref_model.adapter.keys() == bound.adapter.keys()
+
+
+def test_a_release_that_moves_the_call_that_we_set_the_reference_in(monkeypatch):
+    code = trl.DPOTrainer.__init__.__code__.replace(co_qualname="_BaseTrainer.__init__")
+    monkeypatch.setattr(trl.DPOTrainer.__init__, "__code__", code)
+    with pytest.raises(lx.UnsupportedError, match="DPOTrainer does not call add_model_tags"):
+        trainer("DPO", tuned(base()))

@@ -8,25 +8,37 @@ model looks up the call stack for that request, and in every other call its stat
 import inspect
 import sys
 from collections.abc import Callable, MutableMapping
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch import Tensor, nn
 
-from ..._model.tree import SLOTS
-from ..._torch.modules import COMPILED, WRAPPED
-
-if TYPE_CHECKING:
-    from torch.nn.modules.module import _IncompatibleKeys
-
-    _Base = nn.Module
-else:  # the class of the model comes after this one among the bases
-    _Base = object
+from ..._libraries import require_api
+from ..._model.libraries import Mixin
+from ..._model.tree import bare_key, is_adapters
+from ..._torch.modules import COMPILED
 
 _SAVING, _LOADING = "_get_model_state_dict", "_set_model_state_dict"
+_ARGUMENTS = {
+    _SAVING: "model adapter_only sd_options",
+    _LOADING: "model state_dict adapter_only sd_options",
+}
+
+
+def fsdp_version() -> int | None:
+    """Which FSDP accelerate is set up to use, if any."""
+    if "accelerate" not in sys.modules:
+        return None
+    from accelerate.state import AcceleratorState, is_initialized
+
+    plugin = getattr(AcceleratorState(), "fsdp_plugin", None) if is_initialized() else None
+    return None if plugin is None else int(plugin.fsdp_version)
 
 
 def _asked_for_adapter_only(function: str) -> nn.Module | None:
     """The model that this function of accelerate's is running on, if it may leave the base out."""
+    if fsdp_version() is not None:
+        api = {f"utils.fsdp_utils.{function}": _ARGUMENTS[function]}
+        require_api("accelerate", "a bound model's checkpoint under FSDP", api)
     library = sys.modules.get("accelerate.utils.fsdp_utils")
     code = getattr(getattr(library, function, None), "__code__", None)
     frame = None if code is None else inspect.currentframe()
@@ -35,25 +47,17 @@ def _asked_for_adapter_only(function: str) -> nn.Module | None:
     if frame is None or not frame.f_locals.get("adapter_only"):
         return None
     model: nn.Module = frame.f_locals["model"]
-    if any(p.requires_grad and not _is_adapters(name) for name, p in model.named_parameters()):
+    if any(p.requires_grad and not is_adapters(name) for name, p in model.named_parameters()):
         return None  # part of the base is trained too
     # With FSDP2 torch refuses a state dict that lacks a key of a compiled module.
     is_compiled = any(COMPILED in module._modules for module in model.modules())
     return None if is_compiled and frame.f_locals.get("sd_options") else model
 
 
-def _is_adapters(key: str) -> bool:
-    return SLOTS in key.split(".")
-
-
 def _is_frozen_weight(model: nn.Module) -> Callable[[str], bool]:
     """A test of keys. Buffers are kept, as training changes them."""
-
-    def bare(key: str) -> str:
-        return ".".join(name for name in key.split(".") if name not in WRAPPED)
-
-    buffers = {bare(name) for name, _ in model.named_buffers(remove_duplicate=False)}
-    return lambda key: not _is_adapters(key) and bare(key) not in buffers
+    buffers = {bare_key(name) for name, _ in model.named_buffers(remove_duplicate=False)}
+    return lambda key: not is_adapters(key) and bare_key(key) not in buffers
 
 
 def _drop_the_base(model: nn.Module, state: MutableMapping[str, Tensor], *_: object) -> None:
@@ -62,13 +66,13 @@ def _drop_the_base(model: nn.Module, state: MutableMapping[str, Tensor], *_: obj
             del state[key]
 
 
-def _excuse_the_base(model: nn.Module, keys: "_IncompatibleKeys") -> None:
+def _excuse_the_base(model: nn.Module, keys: Any) -> None:
     if _asked_for_adapter_only(_LOADING) is model:
         is_frozen = _is_frozen_weight(model)
         keys.missing_keys[:] = [key for key in keys.missing_keys if not is_frozen(key)]
 
 
-class SavesAdapterOnly(_Base):
+class SavesAdapterOnly(Mixin):
     """Mixed into every bound model. Its hooks go last on the outermost wrapper, when first needed.
 
     An FSDP wrapper's own hook, which runs after the model's part, fails if a key has gone.

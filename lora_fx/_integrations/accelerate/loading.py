@@ -3,22 +3,16 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from ..._bind.slots import Slots
-from ..._model.libraries import ModelLibrary
+from ..._libraries import require_api
+from ..._model.libraries import Mixin, ModelLibrary
 from ..._model.tree import is_subclass
-from .checkpoints import SavesAdapterOnly
-
-if TYPE_CHECKING:
-    from torch.nn.modules.module import _IncompatibleKeys
-
-    _Base = nn.Module
-else:  # the class of the model comes after this one among the bases
-    _Base = object
+from .checkpoints import SavesAdapterOnly, fsdp_version
 
 _UNITS = "_no_split_modules"
 
@@ -29,17 +23,19 @@ def sent_by_the_first_rank(module: nn.Module, name: str) -> Tensor | None:
     What starts from those, such as a head that is trained whole, is then overwritten with the
     first rank's values. Without this `lx.init` would raise on every rank but the first.
     """
-    if "transformers" not in sys.modules or not torch.distributed.is_available():
+    dist = torch.distributed
+    if "transformers" not in sys.modules or not (dist.is_available() and dist.is_initialized()):
         return None
+    require_api("transformers", "a sharded load", {"integrations.fsdp.is_fsdp_enabled": ""})
     from transformers.integrations.fsdp import is_fsdp_enabled
 
-    if not is_fsdp_enabled() or torch.distributed.get_rank() == 0:
+    if not is_fsdp_enabled() or dist.get_rank() == 0:
         return None
     tensor: Tensor = getattr(module, name)
     return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
 
-class KeepsTies(_Base):
+class KeepsTies(Mixin):
     """Mixed into every bound model: tied parts of the adapter stay one Parameter.
 
     `.to("meta")` and `load_state_dict(assign=True)` give each module a new Parameter. accelerate
@@ -53,10 +49,9 @@ class KeepsTies(_Base):
 
     def load_state_dict(
         self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
-    ) -> "_IncompatibleKeys":
+    ) -> Any:
         with _keeping_ties(self):
-            result: _IncompatibleKeys = super().load_state_dict(state_dict, strict, assign)
-        return result
+            return super().load_state_dict(state_dict, strict, assign)
 
 
 def _ties(model: nn.Module) -> list[list[tuple[Slots, str]]]:
@@ -77,7 +72,7 @@ def _keeping_ties(model: nn.Module) -> Iterator[None]:
             slots._parameters[name] = source._parameters[source_name]
 
 
-class NamesItsUnits(_Base):
+class NamesItsUnits(Mixin):
     """Mixed into a bound transformers model: under FSDP 1, each layer's adapter is a unit.
 
     accelerate makes a unit of each class named here. One unit takes one dtype and, by default, one
@@ -87,22 +82,13 @@ class NamesItsUnits(_Base):
     @property
     def _no_split_modules(self) -> object:
         names = vars(self).get(_UNITS, getattr(super(), _UNITS, None))
-        if not names or not _is_fsdp1_in_use() or _ties(self):  # units cannot share a Parameter
+        if not names or fsdp_version() != 1 or _ties(self):  # units cannot share a Parameter
             return names
         return type(names)([*names, Slots.__name__])
 
     @_no_split_modules.setter
     def _no_split_modules(self, names: object) -> None:
         vars(self)[_UNITS] = names
-
-
-def _is_fsdp1_in_use() -> bool:
-    if "accelerate" not in sys.modules:
-        return False
-    from accelerate.state import AcceleratorState, is_initialized
-
-    plugin = getattr(AcceleratorState(), "fsdp_plugin", None) if is_initialized() else None
-    return plugin is not None and bool(plugin.fsdp_version == 1)
 
 
 class Accelerate(ModelLibrary):

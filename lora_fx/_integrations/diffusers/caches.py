@@ -7,6 +7,7 @@ from types import CellType, FunctionType
 
 from torch import nn
 
+from ..._libraries import require_names
 from ..._model.exposure import globals_in
 from ..._model.tree import is_a
 from .components import is_pipeline
@@ -21,10 +22,11 @@ def give_own_hooks(model: nn.Module) -> None:
         for hook in registry.hooks.values():
             for name, value in vars(hook).items():
                 if is_a(value, "diffusers", "StateManager"):
+                    require_names("diffusers", "a block cache", value, "_state_cache")
                     fresh = copy.copy(value)
                     fresh._state_cache = {}
                     vars(hook)[name] = managers.setdefault(id(value), fresh)
-                elif name in ("state", "shared_state"):
+                elif name in ("state", "shared_state") or type(value).__name__.endswith("State"):
                     vars(hook)[name] = managers.setdefault(id(value), copy.copy(value))
 
 
@@ -80,10 +82,10 @@ class _KnownBlock:
     """The caches look a block up by its exact class, and `lx.bind` gives it a new one."""
 
     def __init_subclass__(cls) -> None:
-        from diffusers.hooks._helpers import TransformerBlockRegistry as Blocks
-
         super().__init_subclass__()
-        with suppress(ValueError):  # no cache knows this block
+        with suppress(ImportError, AttributeError, ValueError):  # a cache refuses unknown blocks
+            from diffusers.hooks._helpers import TransformerBlockRegistry as Blocks
+
             Blocks.register(cls, copy.copy(Blocks.get(vars(cls).get("_lora_fx_class", cls))))
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeGuard
 
 from torch import nn
 
+from ..._libraries import require_api
 from ..._model.tree import is_a
 
 if TYPE_CHECKING:
@@ -33,6 +34,9 @@ def models_of(pipeline: "DiffusionPipeline") -> dict[str, nn.Module]:
 
 def loadable(cls: type) -> list[str]:
     """The components into which a class of pipeline loads LoRA files."""
+    if hasattr(cls, "lora_state_dict"):
+        api = {"loaders.lora_base.LoraBaseMixin._lora_loadable_modules": None}
+        require_api("diffusers", "an adapter for a pipeline", api)
     return list(getattr(cls, "_lora_loadable_modules", ()))
 
 

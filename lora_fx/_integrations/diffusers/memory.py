@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ..._bind.bound import Bound
+from ..._libraries import require_api, require_hook_names, require_names
 from ..._model.owned import owned_copy
 from ..._model.placements import Placement
 from ..._model.tree import SLOTS, is_a
@@ -18,8 +19,18 @@ if TYPE_CHECKING:
     from diffusers.hooks.hooks import HookRegistry
 
 
+_HOOKS = "a model with hooks from diffusers"
+_HOOK_API = ("group_offloading.GroupOffloadingHook", "hooks.StateManager", "ModelHook._is_stateful")
+
+
 def registries(model: nn.Module) -> "list[HookRegistry]":
-    return [vars(m)["_diffusers_hook"] for m in model.modules() if "_diffusers_hook" in vars(m)]
+    found = []
+    for module in model.modules():
+        require_hook_names("diffusers", module, "_diffusers_hook._hook_order")
+        found += [vars(module)["_diffusers_hook"]] if "_diffusers_hook" in vars(module) else []
+    if found:
+        require_api("diffusers", _HOOKS, {f"hooks.{name}": None for name in _HOOK_API})
+    return found
 
 
 def _groups(model: nn.Module) -> "list[ModuleGroup]":
@@ -113,6 +124,7 @@ def _onloaded(groups: "list[ModuleGroup]") -> Iterator[None]:
     So each group that the merge changes is read, and from then on offloaded to memory.
     """
     for group in groups:
+        require_names("diffusers", _HOOKS, group, "cpu_param_dict _init_cpu_param_dict")
         if group.offload_to_disk_path is not None:
             group.onload_()
             group.offload_to_disk_path = None

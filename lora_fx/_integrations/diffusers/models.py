@@ -104,12 +104,14 @@ def _is_batch_first(module: nn.Module) -> bool:
 @class_constant  # Dynamo cannot trace a walk over these classes' bases
 def _is_attention(cls: type) -> tuple[bool, bool]:
     """Whether it is of diffusers' newer kind of attention, and whether of the older."""
-    is_newer = is_subclass(cls, "diffusers", "AttentionModuleMixin")
-    return is_newer, is_subclass(cls, "diffusers", "Attention")
+    is_older = is_subclass(cls, "diffusers", "Attention")
+    is_theirs = any(parent.__module__.startswith("diffusers.") for parent in cls.__mro__)
+    return is_theirs and hasattr(cls, "fuse_projections") and not is_older, is_older
 
 
 def _fused_away(attention: nn.Module, name: str) -> str | None:
-    for fused, parts in _FUSED.items() if getattr(attention, "fused_projections", False) else ():
+    """A fused layer counts unless the flag says otherwise, so a release that renames it refuses."""
+    for fused, parts in _FUSED.items() if getattr(attention, "fused_projections", True) else ():
         if name in parts and fused in attention._modules:
             return (
                 f"fuse_qkv_projections() has copied its weight into {fused!r}, which runs in its "

@@ -12,13 +12,14 @@ from ..._bind.merge import merge
 from ..._bind.saving import adapter_of
 from ..._bind.unbind import unbind
 from ..._errors import UnsupportedError
+from ..._libraries import require_names
 from ..._model.describe import describe
 from ..._model.fit import require_fit
 from ..._model.owned import owned_copy
 from ..._model.parts import entries_of_part, origin_of_part
 from ..._model.pipelines import PipelineLibrary
 from ..._model.row_axes import RowAxis, row_arrangements
-from ..._model.tree import ends_with, is_bound, walk
+from ..._model.tree import ends_with, is_a, is_bound, walk
 from ..._value.adapter import Adapter, assemble
 from ..._value.entries import Entry, Factors, pack, untied
 from ..._value.selection import Selection, Value
@@ -92,9 +93,7 @@ class DiffusersPipelines(PipelineLibrary):
         if not isinstance(pipeline, BoundPipeline):
             return None
         for name in pipeline._lora_fx_held.is_linear:
-            adapter_of(
-                vars(pipeline)[name]
-            )  # warns of changes to the base, which a save leaves behind
+            adapter_of(vars(pipeline)[name])  # warns of changes to the base, which are not saved
         adapter: Value = pipeline.adapter
         return adapter
 
@@ -136,6 +135,10 @@ def _rebuilt(
             state[name] = copy.deepcopy(state[name])
     for model in models.values():
         follow_timesteps_of(new, model)
-    if state.get("_all_hooks"):  # each of these hooks offloads a model of the original pipeline
+    held_lists = [value for value in state.values() if isinstance(value, list)]
+    # Each of these hooks offloads a model of the original pipeline.
+    if any(is_a(item, "accelerate", "UserCpuOffloadHook") for own in held_lists for item in own):
+        require_names("diffusers", "model offload", pipeline, "_all_hooks _offload_device")
+    if state.get("_all_hooks"):
         new.enable_model_cpu_offload(device=state["_offload_device"])
     return new

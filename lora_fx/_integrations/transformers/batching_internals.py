@@ -25,6 +25,7 @@ from ..._errors import OptionError, UnsupportedError
 from ..._many.bank import Bank
 from ..._many.pool import Pool
 from ..._many.tickets import Ticket, Tickets
+from ..._model.tree import is_a
 from ..._torch.constant import with_own_code
 from .batching_release import extend, refuse_release, require_attributes
 
@@ -73,7 +74,10 @@ class _RoutedModel:
 
     def __call__(self, *, input_ids: Tensor, **batch: object) -> object:
         # The engine first runs the model with a stand-in for the cache, to learn its shapes.
-        if self.only_slot == -1 or not isinstance(batch.get("cache"), _Cache):
+        is_trial = is_a(batch.get("cache"), "transformers", "HookedDummyCache")
+        if not is_trial and not isinstance(batch.get("cache"), _Cache):
+            refuse_release("it does not pass its cache to the model as cache=")
+        if is_trial or self.only_slot == -1:
             return self._model(input_ids=input_ids, **batch)
         ids = self.ids[:, : input_ids.shape[1]] if self.only_slot is None else self.only_slot
         return self._forward(self._bank.select(ids), input_ids=input_ids, **batch)

@@ -1,16 +1,14 @@
 """The private methods that lora_fx needs of the batching engine, and how it extends them."""
 
 import functools
-import importlib
-import inspect
 from typing import NoReturn, TypeVar, cast
 
-from ..._errors import UnsupportedError
+from ... import _libraries
 
 T = TypeVar("T")
 
-TESTED = "5.27"
-PACKAGE = "transformers.generation.continuous_batching"
+_FEATURE = "lx.continuous_batching, which needs the engine of 5.27,"
+PACKAGE = "generation.continuous_batching"
 # The methods that are overridden or called here, with their arguments after `self`.
 METHODS = {
     "cache.PagedAttentionCache.mark_complete_blocks": "state complete_blocks",
@@ -40,30 +38,16 @@ METHODS = {
 
 
 def require_known_engine() -> None:
-    for path, expected in METHODS.items():
-        module, cls, name = path.split(".")
-        try:
-            method = getattr(getattr(importlib.import_module(f"{PACKAGE}.{module}"), cls), name)
-        except (ImportError, AttributeError):
-            refuse_release(f"it has no {cls}.{name}")
-        if list(inspect.signature(method).parameters)[1:] != expected.split():
-            refuse_release(f"{cls}.{name} takes other arguments")
+    api = {f"{PACKAGE}.{path}": f"self {arguments}" for path, arguments in METHODS.items()}
+    _libraries.require_api("transformers", _FEATURE, api)
 
 
 def refuse_release(problem: str) -> NoReturn:
-    version = importlib.import_module("transformers").__version__
-    raise UnsupportedError(
-        f"lx.continuous_batching does not know the engine of transformers {version}: {problem}. "
-        f"Install transformers {TESTED}, or serve with pool.lease and lx.functional(model).generate"
-    )
+    _libraries.refuse_release("transformers", _FEATURE, problem)
 
 
 def require_attributes(value: object, paths: str) -> None:
-    for path in paths.split():
-        try:
-            functools.reduce(getattr, path.split("."), value)
-        except AttributeError:
-            refuse_release(f"its {type(value).__name__} has no {path}")
+    _libraries.require_names("transformers", _FEATURE, value, paths)
 
 
 @functools.cache

@@ -4,12 +4,12 @@ import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..._bind.bound import Bound
 from ..._bind.call import OUTER
@@ -19,11 +19,11 @@ from ..._errors import FileError, MismatchError, listing
 from ..._files.atomic import WEIGHTS, replace_file, writing_to
 from ..._files.encode import Encoded
 from ..._files.save import write
+from ..._model.libraries import Mixin
 from ..._model.placements import is_spread
-from ..._model.tree import SLOTS
-from ..._torch.modules import WRAPPED
+from ..._model.tree import bare_key, is_adapters
 from ..._value.adapter import as_adapter
-from .cards import mark_as_adapter
+from ..hub import CARD
 from .checkpoints import INDEX, PICKLED
 
 # Trainer resumes a model that is not a PeftModel only from a file of this name.
@@ -31,13 +31,6 @@ _RESUME = "model.safetensors"
 _MARK = {"format": "pt", "lora_fx": "resume"}
 # from_pretrained would take the file above in place of any of these, and so find no weights.
 _OTHER_WEIGHTS = (INDEX, *PICKLED)
-
-if TYPE_CHECKING:
-    from torch.nn.modules.module import _IncompatibleKeys
-
-    _Base = nn.Module
-else:  # the class of the model comes after this one among the bases
-    _Base = object
 
 
 class _HasAdapter:
@@ -51,7 +44,7 @@ class _HasAdapter:
         return id(getattr(model, "_lora_fx_binding", None)) not in OUTER.switches
 
 
-class Pretrained(_Base):
+class Pretrained(Mixin):
     """Mixed into the class of a bound transformers model."""
 
     _hf_peft_config_loaded = _HasAdapter()
@@ -88,17 +81,22 @@ class Pretrained(_Base):
 
     def create_or_update_model_card(self, output_dir: str | os.PathLike[str]) -> None:
         """`Trainer` calls this after it has written its own card over one for an adapter."""
-        mark_as_adapter(Path(output_dir))
+        from huggingface_hub import ModelCard
+
+        card = ModelCard.load(path := Path(output_dir, CARD))
+        card.data["library_name"] = "peft"
+        card.data["tags"] = sorted({*(card.data.get("tags") or ()), "lora"})
+        card.save(path)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
-    ) -> "_IncompatibleKeys":
+    ) -> Any:
         """As usual; but a checkpoint of an adapter alone must match the bound one in full.
 
         `Trainer` resumes with `strict=False`, and would go on from half an adapter. The scales tell
         its checkpoints from a dict of parameters, which `strict=False` loads as far as it goes.
         """
-        load: Callable[..., _IncompatibleKeys] = super().load_state_dict
+        load = super().load_state_dict
         has_scales = any(key.endswith("._extra_state") for key in state_dict)
         is_adapter_alone = 0 < len(state_dict) == len(_slots_of(state_dict))
         if not (is_adapter_alone and (strict or has_scales)):
@@ -114,8 +112,7 @@ class Pretrained(_Base):
 
 
 def _slots_of(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    names = {key: [name for name in key.split(".") if name not in WRAPPED] for key in state}
-    return {".".join(names[key]): tensor for key, tensor in state.items() if SLOTS in names[key]}
+    return {bare_key(key): tensor for key, tensor in state.items() if is_adapters(key)}
 
 
 def _require_no_model_in(folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, cast
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -14,9 +14,6 @@ from ..._routing.steps import Steps
 from ..._torch.constant import class_constant
 from ..._value.selection import Selection
 from .experts import experts_layer_class
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 _MAIN_INPUTS = ("inputs_embeds", "input_ids", "inputs", "pixel_values", "input_features")
 _PREPARE = "prepare_inputs_for_generation"
@@ -54,7 +51,7 @@ class TransformersCalls(CallConvention):
         if not is_a(model, "transformers", "GenerationMixin"):
             return None
         prepare: Callable[..., dict[str, object]] = getattr(model, _PREPARE)
-        if cast("PreTrainedModel", model).config.is_encoder_decoder:
+        if cast(Any, model).config.is_encoder_decoder:
             return _PREPARE, prepare  # the choice is for the encoder, which runs once on the prompt
         unseen = 0  # the tokens of a prompt that came as embeddings, and so are not in the sequence
 

@@ -11,6 +11,7 @@ import torch
 from ..._errors import FileError, UnsupportedError
 from ..._files.reading import config_bytes, parse_config
 from ..._files.source import Source
+from .origin import require_supported_release
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -36,6 +37,7 @@ def load_model(
     """The model with the head that the adapter needs, and its tensors that were left random."""
     import transformers
 
+    require_supported_release()
     task = str((adapter.config or {}).get("task_type")) if adapter else ""
     labels = [
         len(tensor)

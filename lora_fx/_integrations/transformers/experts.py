@@ -1,42 +1,24 @@
 """The forwards of transformers' fused experts, with an update beside each of their two products."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Protocol, cast
+from collections.abc import Mapping
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..._call.experts import Experts
+from ..._libraries import is_older
 from ..._model.tree import plain_class
 from ..._routing.spans import FIRST, FOLDED
+from .expert_forwards import is_llama4, llama4, require_same_forward, routed
 from .expert_kernels import pairs_for
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
 
 # One that a user has registered may compute anything, so it is left to run on the dense stacks.
 _IMPLEMENTATIONS = (None, "eager", "auto", "batched_mm", "grouped_mm", "deepgemm", "sonicmoe")
 _ARGUMENTS = ("hidden_states", "top_k_index", "router_indices", "top_k_weights", "routing_weights")
-# What `expert_kernels` calls, and a name that dates the module. Older ones keep the dense stacks.
-_HELPERS = {"_batched_linear", "_grouped_mm", "sonicmoe_experts_forward"}
 # These get only the text's tokens, or only the images', so rows have no equal shares in them.
 _SOME_TOKENS = ("Ernie4_5_VLMoeMoeExperts",)
-
-
-class _Module(Protocol):
-    """What `use_experts_implementation` asks of a class, and what it adds."""
-
-    config: "PreTrainedConfig"
-    num_experts: int
-    has_gate: bool
-    has_bias: bool
-    is_transposed: bool
-    act_fn: Callable[[Tensor], Tensor]
-
-    def _apply_gate(self, gate_up: Tensor) -> Tensor: ...
-
-    def _apply_post_expert_norm(self, y: Tensor, experts: Tensor) -> Tensor: ...
 
 
 def _in_order(args: tuple[object, ...], kwargs: Mapping[str, object]) -> list[Tensor]:
@@ -46,7 +28,7 @@ def _in_order(args: tuple[object, ...], kwargs: Mapping[str, object]) -> list[Te
     return tensors if len(tensors) == len(args) + len(kwargs) else []
 
 
-def _is_expert_parallel(module: _Module) -> bool:
+def _is_expert_parallel(module: Any) -> bool:
     """Whether some of the chosen experts are another rank's. In 5.17 only the config says so."""
     distributed = getattr(module.config, "distributed_config", None)
     in_config = getattr(distributed, "enable_expert_parallel", False)
@@ -59,14 +41,16 @@ class RoutedExperts(Experts):
     implementations: tuple[str | None, ...] = _IMPLEMENTATIONS
 
     def _run(self, args: tuple[Tensor, ...], kwargs: dict[str, object]) -> object:
-        module, given = cast(_Module, self.module), _in_order(args, kwargs)
-        implementation = module.config._experts_implementation
-        up = "gate_up_proj" if module.has_gate else "up_proj"
+        module, given = cast(Any, self.module), _in_order(args, kwargs)
+        # If either name has moved, the trial below refuses.
+        implementation = getattr(module.config, "_experts_implementation", "auto")
+        up = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
         is_known = len(given) == 3 and implementation in self.implementations
         if not is_known or _is_expert_parallel(module):
             return super()._run(args, kwargs)
         if not self._has_only_factors((up, "down_proj")):
             return super()._run(args, kwargs)
+        require_same_forward(self.base)
         x, chosen, weights = given
         if x.shape[0] == 0:
             return self.run_forward({}, args, kwargs)
@@ -81,11 +65,7 @@ class RoutedExperts(Experts):
             y = pairs.linear(x, self._stack(name), bias, module.is_transposed)
             return self._updated(name, x, y, choice)
 
-        y = project(up, x.index_select(0, pairs.tokens))
-        y = project("down_proj", module._apply_gate(y) if module.has_gate else module.act_fn(y))
-        if getattr(module, "has_post_expert_norm", False):  # 5.17 has no such norm
-            y = module._apply_post_expert_norm(y, pairs.experts)
-        return pairs.summed(y, weights, x)
+        return routed(module, pairs, project, x, weights)
 
 
 class UsersRoutedExperts(RoutedExperts):
@@ -105,6 +85,7 @@ class Llama4Experts(Experts):
         given = _in_order(args, kwargs)
         if len(given) != 1 or not self._has_only_factors(("gate_up_proj", "down_proj")):
             return super()._run(args, kwargs)
+        require_same_forward(self.base)
         count = self._stack("down_proj").shape[0]
         x = given[0].unflatten(0, (count, -1))
         spans = self._count_spans(x[0])
@@ -116,8 +97,7 @@ class Llama4Experts(Experts):
             x, by_pair = [t.reshape(count * spans, -1, t.shape[-1]) for t in (x, y)]
             return self._updated(name, x, by_pair, choice, flipped=True).reshape(y.shape)
 
-        gate, up = project("gate_up_proj", x).chunk(2, -1)
-        return project("down_proj", up * cast(_Module, self.module).act_fn(gate)).flatten(0, 1)
+        return llama4(self.module, project, x)
 
 
 def experts_layer_class(cls: type) -> type[Experts] | None:
@@ -126,13 +106,15 @@ def experts_layer_class(cls: type) -> type[Experts] | None:
     if not inspect.isfunction(forward):
         return None
     home, is_stock = forward.__globals__, str(forward.__module__).startswith("transformers.")
-    if is_stock and forward.__qualname__ == "Llama4TextExperts.forward":
+    if is_stock and is_llama4(cls):
         return Llama4Experts
-    if home.get("__name__") != "transformers.integrations.moe" or not home.keys() >= _HELPERS:
+    stock = home.get("ALL_EXPERTS_FUNCTIONS")  # quantized experts have their own table
+    if stock is None or not str(home["__name__"]).startswith("transformers."):
         return None
-    interface = inspect.getclosurevars(forward).nonlocals.get("experts_interface")
-    if interface is not home["ALL_EXPERTS_FUNCTIONS"]:  # quantized experts have their own
+    if not any(cell.cell_contents is stock for cell in forward.__closure__ or ()):
         return None
+    if "sonicmoe_experts_forward" not in home and is_older("transformers", "5.17"):
+        return None  # it lacks what `expert_kernels` calls, and keeps the dense stacks
     return RoutedExperts if is_stock else UsersRoutedExperts
 
 

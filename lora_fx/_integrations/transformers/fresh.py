@@ -3,8 +3,11 @@
 import re
 from typing import TYPE_CHECKING
 
+import torch
 from torch import nn
 
+from ..._errors import UnsupportedError
+from ..._libraries import refuse_release, require_api, require_names
 from ..._model.libraries import Fresh
 from ..._model.tree import join, walk
 from .origin import as_pretrained
@@ -14,11 +17,29 @@ if TYPE_CHECKING:
 
 # `from_pretrained` sets this on each parameter that it has filled from a file, and on no other.
 _LOADED = "_is_hf_initialized"
+_FEATURE = "saving an adapter, which warns of the weights that from_pretrained made up,"
 
 
 def made_up_tensors(module: nn.Module) -> Fresh | None:
     if (model := as_pretrained(module)) is None:
         return None
+    try:
+        return _made_up(model)
+    except UnsupportedError as error:  # only a save needs the answer
+        return {"": str(error)}
+
+
+def _require_mark() -> None:
+    """A model with no marks may be a copy. An initializer shows whether the mark is in use."""
+    require_api("transformers", _FEATURE, {"initialization.zeros_": None})
+    from transformers.initialization import zeros_
+
+    vars(marked := torch.ones((), device="cpu"))[_LOADED] = True
+    if not zeros_(marked):
+        refuse_release("transformers", _FEATURE, f"it does not mark loaded weights with {_LOADED}")
+
+
+def _made_up(model: "PreTrainedModel") -> Fresh:
     # Quantizing, sharding and offloading make new objects, which have lost the mark.
     plain = {
         join(path, name): parameter
@@ -28,9 +49,12 @@ def made_up_tensors(module: nn.Module) -> Fresh | None:
     }
     found: Fresh = {}
     if any(hasattr(parameter, _LOADED) for parameter in plain.values()):
+        require_names("transformers", _FEATURE, model, "_keys_to_ignore_on_load_missing")
         never_stored = model._keys_to_ignore_on_load_missing or ()
         made = [key for key, parameter in plain.items() if not hasattr(parameter, _LOADED)]
         found = {key: None for key in made if not any(re.search(p, key) for p in never_stored)}
+    elif model.name_or_path and plain:
+        _require_mark()
     rows = _added_tokens(model)
     if rows is None:
         return found

@@ -1,16 +1,12 @@
 """transformers' methods that would miss the adapter: each works or says what does."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn, cast
+from typing import Any, NoReturn, cast
 
 from torch import nn
 
-from ..._bind.bound import Bound
 from ..._errors import UnsupportedError
 from .resize import resize
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 _NAME = "default"  # what PEFT calls a model's only adapter
 
@@ -52,13 +48,9 @@ class PeftMethods:
 class RootMethods(PeftMethods):
     def resize_token_embeddings(self, *args: object, **kwargs: object) -> nn.Module:
         """As usual, and the new tokens' rows become a trained part of the adapter."""
-        resize(
-            cast(Bound, self),
-            lambda plain: cast(Callable[..., object], plain.resize_token_embeddings)(
-                *args, **kwargs
-            ),
-        )
-        return cast("PreTrainedModel", self).get_input_embeddings()
+        bound: Any = self
+        resize(bound, lambda plain: plain.resize_token_embeddings(*args, **kwargs))
+        return cast(nn.Module, bound.get_input_embeddings())
 
 
 class InnerMethods(PeftMethods):

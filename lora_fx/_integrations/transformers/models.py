@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, cast
 
 from torch import nn
 
+from ..._libraries import require_names
 from ..._model.libraries import Fresh, ModelLibrary
 from ..._model.tree import Modules, assign, is_a, is_subclass
 from ..._value.origin import Origin
@@ -12,7 +13,7 @@ from .bound import Pretrained
 from .experts import folded_experts
 from .fresh import made_up_tensors
 from .methods import InnerMethods, RootMethods
-from .origin import identity_of
+from .origin import as_pretrained, identity_of
 from .rows import known_rows, known_tokens
 
 if TYPE_CHECKING:
@@ -20,14 +21,11 @@ if TYPE_CHECKING:
 
 
 _TASK_HEADS = ("score", "classifier", "qa_outputs")
+_MANAGER = "ContinuousBatchingManager"
 
 
 def _is_model_class(cls: type) -> bool:
     return is_subclass(cls, "transformers", "PreTrainedModel")
-
-
-class BoundPretrained(RootMethods, Pretrained):
-    pass
 
 
 class Transformers(ModelLibrary):
@@ -35,9 +33,9 @@ class Transformers(ModelLibrary):
         return identity_of(model)
 
     def heads(self, module: nn.Module) -> list[nn.Module | None]:
-        if not is_a(module, "transformers", "PreTrainedModel"):
+        if (model := as_pretrained(module)) is None:
             return []
-        output = cast("PreTrainedModel", module).get_output_embeddings()  # type: ignore[no-untyped-call]
+        output = model.get_output_embeddings()  # type: ignore[no-untyped-call]
         return [output, *(module._modules.get(name) for name in _TASK_HEADS)]
 
     def input_embedding(self, model: nn.Module) -> nn.Module | None:
@@ -60,7 +58,7 @@ class Transformers(ModelLibrary):
         return known_tokens(modules)
 
     def root_mixins(self, cls: type) -> list[type]:
-        return [BoundPretrained] if _is_model_class(cls) else []
+        return [RootMethods, Pretrained] if _is_model_class(cls) else []
 
     def inner_mixins(self, cls: type) -> list[type]:
         return [InnerMethods] if _is_model_class(cls) else []
@@ -74,9 +72,14 @@ class Transformers(ModelLibrary):
         """`Trainer` and `generate` edit these."""
         return name in ("config", "generation_config") and hasattr(value, "to_json_string")
 
+    def after_copy(self, model: nn.Module) -> None:
+        for state in [vars(m) for m in model.modules() if as_pretrained(m) is not None]:
+            for name, value in state.items():  # in case `caches` has the manager's name wrong
+                if name.startswith("_") and is_a(value, "transformers", _MANAGER):
+                    state[name] = None
+
     def after_untying(self, modules: Modules, split: set[str]) -> None:
-        found = {p: m for p, m in modules.items() if is_a(m, "transformers", "PreTrainedModel")}
-        models = cast("dict[str, PreTrainedModel]", found)
+        models = {p: own for p, m in modules.items() if (own := as_pretrained(m)) is not None}
         scaled = {id(model.config) for model in models.values() if _flag_scales_output(model)}
         for path, model in models.items():
             names = {key.removeprefix(f"{path}.") for key in split}
@@ -98,6 +101,8 @@ def _flag_scales_output(model: "PreTrainedModel") -> bool:
 
 def _untie_config(model: "PreTrainedModel", split: set[str], has_flag: bool) -> None:
     """Make a reload agree. With the flag off every tie is gone, so each needs its own copy."""
+    names = "get_expanded_tied_weights_keys all_tied_weights_keys _tied_weights_keys"
+    require_names("transformers", "a merge that unties weights", model, names)
     ties = {**model.get_expanded_tied_weights_keys(), **model.all_tied_weights_keys}
     if not split & ties.keys():
         return

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, cast
 
 from torch import nn
 
+from ..._libraries import OLDEST, is_older, refuse_release
 from ..._model.tree import is_a
 from ..._value.origin import Origin
 
@@ -21,9 +22,17 @@ _TASKS = {
 }
 
 
+def require_supported_release() -> None:
+    if is_older("transformers", oldest := OLDEST["transformers"]):
+        refuse_release("transformers", "lora_fx", f"it needs transformers {oldest} or later")
+
+
 def as_pretrained(module: nn.Module) -> "PreTrainedModel | None":
-    known = is_a(module, "transformers", "PreTrainedModel")
-    return cast("PreTrainedModel", module) if known else None
+    """Whatever reads a model asks this first, so a release that is too old is refused here."""
+    if not is_a(module, "transformers", "PreTrainedModel"):
+        return None
+    require_supported_release()
+    return cast("PreTrainedModel", module)
 
 
 def identity_of(root: nn.Module) -> Origin | None:

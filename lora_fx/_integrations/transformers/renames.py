@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from ..._files.formats import Expert, FileFormat
+from ..._libraries import require_api
 from ..._model.tree import Modules
 from .origin import as_pretrained
 
@@ -30,6 +31,10 @@ _PARTS = (
         for name in ("vision_tower", "vision_model", "visual.", "multi_modal_projector")
     ],
 )
+_API = (
+    "conversion_mapping.get_model_conversion_mapping",
+    "core_model_loading.WeightConverter.rename_source_key",
+)
 _STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 _CUTTING_ROWS = ([("Chunk", 0)], [("Split", 0)])
 _EXPERT_PARTS = {
@@ -43,6 +48,7 @@ class _Conversions:
     """transformers renames tensors, so a layer's path is looked up as that of its weight."""
 
     def __init__(self, model: "PreTrainedModel") -> None:
+        require_api("transformers", "loading layers under older names", dict.fromkeys(_API))
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter
 

@@ -1,6 +1,7 @@
 """`resize_token_embeddings` on a bound model: the adapter grows with it, and holds the new rows."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,7 @@ from ..._value.entries import Entry, Factors, Replacement, Tied, Tokens, untied
 
 
 @torch.no_grad()
-def resize(bound: Bound, resize_plain: Callable[[nn.Module], object]) -> None:
+def resize(bound: Bound, resize_plain: Callable[[Any], object]) -> None:
     """Resize a plain copy and bind that, so that a refusal leaves `bound` as it was."""
     binding = bound._lora_fx_binding
     if is_spread(bound) or binding.selection is not None or binding.is_computed:

@@ -18,6 +18,7 @@ from ..._routing.spans import (
     SCATTERED,
     UNKNOWN,
 )
+from .origin import as_pretrained
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -101,8 +102,8 @@ def _parts(modules: Mapping[str, nn.Module]) -> dict[str, _Part]:
 
 def _is_stock(module: nn.Module) -> bool:
     """Whether this is one of the library's models, with the forward that it came with."""
-    stock = str(plain_class(module).forward.__module__).startswith("transformers.")
-    return stock and is_a(module, "transformers", "PreTrainedModel")
+    is_stock = str(plain_class(module).forward.__module__).startswith("transformers.")
+    return as_pretrained(module) is not None and is_stock
 
 
 def _whole(config: "PreTrainedConfig") -> _Part:

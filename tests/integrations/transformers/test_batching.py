@@ -551,13 +551,36 @@ def test_a_padded_step_of_base_requests_has_graphs_of_its_own_with_no_adapter_in
 @pytest.mark.parametrize("change", ["gone", "other arguments"])
 def test_a_release_that_moves_a_method_is_refused(path, change, monkeypatch):
     module, cls, name = path.split(".")
-    owner = getattr(importlib.import_module(f"{batching_release.PACKAGE}.{module}"), cls)
+    owner = getattr(
+        importlib.import_module(f"transformers.{batching_release.PACKAGE}.{module}"), cls
+    )
     if change == "gone":
         monkeypatch.delattr(owner, name)
     else:
         monkeypatch.setattr(owner, name, lambda self, something_new: None)
     with pytest.raises(lx.UnsupportedError, match=name), Server(count=0).running():
         pass
+
+
+@pytest.mark.parametrize("where", ["everywhere", "in the steps"])
+def test_a_release_that_renames_the_cache_keyword_gives_no_token(where, monkeypatch):
+    call = internals._RoutedModel.__call__
+
+    def renaming(self, *, cache, **batch):
+        is_renamed = where == "everywhere" or isinstance(cache, internals._Cache)
+        return call(self, **batch, **{"paged_cache" if is_renamed else "cache": cache})
+
+    monkeypatch.setattr(internals._RoutedModel, "__call__", renaming)
+    server, message = Server(count=1), f"transformers {T.__version__}: it does not pass its cache"
+    if where == "everywhere":
+        with pytest.raises(lx.UnsupportedError, match=message), server.running():
+            pass
+        return
+    with server.running():
+        server.add("0", prompt(5))
+        result = server.next()
+    assert message in result.error
+    assert not result.generated_tokens
 
 
 def offer_every_request(monkeypatch):
@@ -585,7 +608,9 @@ def test_a_release_that_goes_round_an_override_gives_errors_and_no_token(change,
         server.add_together(("0", prompt(9)), ("1", prompt(9)))
         until(lambda: not manager.is_running())
         results = server.results(4).values()
-    assert all("does not know the engine" in r.error and not r.generated_tokens for r in results)
+    assert all(
+        "cannot work with transformers" in r.error and not r.generated_tokens for r in results
+    )
 
 
 def test_2000_requests_from_16_threads_over_200_adapters_and_8_slots():
