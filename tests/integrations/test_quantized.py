@@ -14,6 +14,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers.integrations import bitnet
 
 import lora_fx as lx
+from lora_fx._routing import beside
 from lora_fx.cli import main
 from lora_fx.testing import assert_near, randomized
 from tests.helpers.scalars import compiled
@@ -310,3 +311,15 @@ def test_a_peft_adapter_on_bitnet_has_its_full_strength(mode, uncompiled, tmp_pa
     assert error(model, expected) > 1e-2
     with pytest.raises(lx.UnsupportedError, match="unmerged"):
         lx.merge(model, adapter)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@torch.no_grad()
+def test_a_bank_stores_doras_gain_for_a_quantized_base(scheme, tmp_path, monkeypatch):
+    model, _ = quantize(scheme, tmp_path)
+    adapter, forward = randomized(lx.init(model, rank=2, dora=True)), lx.functional(model)
+    expected = forward(adapter, **INPUTS).logits
+    bank = lx.Bank.empty(model, slots=2, rank=2, dora=True)
+    bank.set_(1, adapter)
+    monkeypatch.delattr(beside, "dora_gain")  # so the call cannot work it out
+    assert_near(forward(bank.select([1, 1, 1]), **INPUTS).logits, expected)

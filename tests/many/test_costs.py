@@ -204,3 +204,15 @@ def test_a_stored_bank_and_an_exported_program_hold_no_gain():
     assert module.tensors(fresh.bank.select([0, 1])).keys() == (
         module.tensors(served.bank.select([0, 1])).keys()
     )
+
+
+def test_a_bank_that_a_release_stored_takes_todays_order_with_its_selection():
+    served = Served()
+    for entry in served.bank.select(0).entries().values():
+        entry.b.data = entry.b.contiguous()  # as the releases kept it
+    served.bank, selection = pickle.loads(
+        pickle.dumps((served.bank, served.bank.select([0, 1, 2])))
+    )
+    assert all(entry.b.mT.is_contiguous() for entry in selection.entries().values())
+    served.bank.set_(1, served.bank[0])
+    served.check(selection)

@@ -5,8 +5,10 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from lora_fx import Factors
+from lora_fx._many.refill import arranged
 from lora_fx._routing.choice import Choice
 from lora_fx._routing.products import one_matrix, product
+from lora_fx._value.entries import map_tensors
 from lora_fx.testing import assert_near, max_graphs
 from tests.helpers.forms import FORMS, force
 from tests.helpers.memory import Largest
@@ -184,3 +186,51 @@ def test_a_bank_of_any_dtype_keeps_a_nan_to_its_slot(slots, crowd, members, dtyp
     assert_near(got[~own], expected[~own])
     assert own.any()
     assert got[own].isnan().all()
+
+
+def test_bags_have_derivatives_in_both_modes_and_of_second_order(monkeypatch):
+    force(monkeypatch, "bags")
+    f, x = bank(3, 2, 3, 4, dtype=torch.float64), torch.randn(5, 3, dtype=torch.float64)
+    ids = torch.tensor([[0, 2], [-1, -1], [2, 2], [-1, 0], [2, 0]])
+    weights = torch.randn(5, 2, dtype=torch.float64)
+
+    def run(x, a, b, weights):
+        return product(x, f._replace(a=a, b=b), choice_of(ids, weights))
+
+    inputs = x.requires_grad_(), f.a, f.b, weights.requires_grad_()
+    assert torch.autograd.gradcheck(run, inputs, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(run, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("tokens", [(), (2,)])
+@pytest.mark.parametrize("runs", [[2, -1, 0, 3], [2, 0, -1, 2]])
+@torch.no_grad()
+def test_a_spare_output_is_added_to_in_place_and_any_other_is_kept(form, runs, tokens):
+    ids = torch.tensor(runs).repeat_interleave(torch.tensor([5, 1, 9, 3]))
+    f, x, y = bank(5), torch.randn(18, *tokens, 12), torch.randn(18, *tokens, 20)
+    weights, before = torch.randn(18), y.clone()
+    expected = y + formula(x, f, ids, weights)
+    assert_near(product(x, f, choice_of(ids, weights), y), expected)
+    assert torch.equal(y, before)
+    got = product(x, f, choice_of(ids, weights), y, spare=True)
+    assert_near(got, expected)
+    assert torch.equal(got[ids < 0], before[ids < 0])
+    assert (got is y) == (form in ("bags", "groups"))
+
+
+@pytest.mark.parametrize("ids", [torch.arange(32), torch.arange(512) // 128])
+@torch.no_grad()
+def test_decode_and_packed_prefill_copy_no_factors_of_a_serving_bank(ids):
+    f, x = arranged(map_tensors(torch.detach, bank(32, 16, 256, 192))), torch.randn(len(ids), 256)
+    y, choice = torch.zeros(len(ids), 192), choice_of(ids)
+    with Largest() as largest:
+        product(x, f, choice, y, spare=True)
+    assert largest.size <= y.numel()
+    assert_near(y, formula(x, f, ids, torch.ones(len(ids))))
+
+
+def test_a_batch_with_nothing_on_still_gives_the_factors_zero_gradients(form):
+    f, x, y = bank(3), torch.randn(24, 12), torch.randn(24, 20)
+    got = product(x, f, choice_of(torch.full((24,), -1)), y)
+    assert torch.equal(got, y)
+    assert not any(grad.any() for grad in torch.autograd.grad(got.sum(), (f.a, f.b)))

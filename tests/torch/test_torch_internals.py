@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lora_fx as lx
 from lora_fx._model.tree import unwrap
-from lora_fx._torch import dynamo, tensors
+from lora_fx._torch import bags, dynamo, tensors
 from lora_fx._torch import modules as _torch
 from lora_fx.testing import max_graphs
 from tests.helpers.scalars import P, chain, compiled, one, unit
@@ -151,3 +151,12 @@ assert before == (dynamo.get_config_copy(), inductor.get_config_copy())
 assert not {"transformers", "peft", "opacus", "hypothesis", "huggingface_hub"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_kernels_of_embedding_bag_give_sums_and_dot_products():
+    table, vectors, weights = torch.randn(5, 3), torch.randn(3, 3), torch.randn(3)
+    rows, starts, owners = torch.tensor([[4, 1, 1], [0, 2, 2], [0, 0, 2]])  # bag 1 is empty
+    sums = torch.zeros(3, 3).index_add(0, owners, weights[:, None] * table[rows])
+    torch.testing.assert_close(bags.bag_sums(table, rows, starts, weights), sums)
+    dots = (table[rows] * vectors[owners]).sum(1)
+    torch.testing.assert_close(bags.bag_dots(table, rows, starts, owners, vectors), dots)

@@ -21,6 +21,7 @@ from lora_fx._call import survey
 from lora_fx._integrations.transformers import batching_internals as internals
 from lora_fx._integrations.transformers import batching_release
 from lora_fx._many import tickets
+from lora_fx._routing import beside
 from lora_fx.testing import dense_model, max_graphs, randomized
 from tests.helpers.memory import live_bytes
 from tests.helpers.paths import EXAMPLES
@@ -673,3 +674,10 @@ def test_the_example_serves_a_folder_that_peft_wrote(run, tmp_path, monkeypatch)
     assert all(line in output for line in lines)
     assert "tokens a second\nPoolStats(hits=" in output
     assert "'pirate'     The weather" in run("serve_pool", "--model", "tiny", "--steps", "1")
+
+
+def test_the_engines_copy_of_the_model_uses_doras_stored_gain(monkeypatch):
+    server = Server(model=build("llama", num_hidden_layers=1), dora=True)
+    monkeypatch.delattr(beside, "dora_gain")  # so no step can work it out
+    with server.running():
+        server.serve(*MIXED)
