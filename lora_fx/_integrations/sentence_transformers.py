@@ -20,14 +20,14 @@ from .._bind.saving import outside_adapter
 from .._errors import FileError, MismatchError, UnsupportedError, listing
 from .._files.atomic import CONFIG, replace_file, writing_to
 from .._layers.quantized import is_quantized
-from .._libraries import require_api
+from .._libraries import refuse_release
 from .._model.libraries import Mixin, ModelLibrary
 from .._model.tree import is_adapters, is_subclass
 from .._value.adapter import as_adapter
 
 _RESUME = "lora_fx_state.safetensors"
 _MODELS = ("BaseModel", "SentenceTransformer", "CrossEncoder", "SparseEncoder")
-_LOADER = "SentenceTransformer._load_with_module_classes"
+_LOADER = "_load_with_module_classes"
 
 
 class _Checkpoint(dict[str, Tensor]):
@@ -84,8 +84,9 @@ class BoundEncoder(Mixin):
     ) -> Any:
         load = super().load_state_dict
         if not isinstance(state_dict, _Checkpoint):
-            if not any(map(is_adapters, state_dict)):  # it may be a checkpoint's merged model
-                require_api("sentence_transformers", "resuming a bound model", {_LOADER: None})
+            # Without that method, this may be a checkpoint's merged model.
+            if not hasattr(super(), _LOADER) and not any(map(is_adapters, state_dict)):
+                refuse_release("sentence_transformers", "resuming", f"it has no {_LOADER}")
             return load(state_dict, strict, assign)
         own = self.state_dict()
         odd = [key for key in own if is_adapters(key) and key not in state_dict]

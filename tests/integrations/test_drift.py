@@ -27,6 +27,7 @@ from lora_fx._integrations.accelerate import checkpoints
 from lora_fx._libraries import OLDEST, TESTED
 from lora_fx.cli import main
 from lora_fx.testing import assert_near, dense_model, randomized
+from tests.helpers import pipelines
 from tests.helpers.paths import ROOT
 from tests.helpers.zoo import batch, build
 
@@ -222,3 +223,28 @@ def test_a_4_bit_weight_that_is_repacked_without_the_flag():
     rename([state], "packing_format_for_cpu")
     with refused(bitsandbytes, "packing_format_for_cpu"):
         lx.merge(model, adapter, dequantize=True)
+
+
+def test_a_pipelines_list_of_offloads_under_another_name():
+    pipe = pipelines.build("sd")
+    adapter = pipelines.trained(pipe)
+    pipe.enable_model_cpu_offload(device="cpu")
+    rename([pipe], "_all_hooks")
+    with refused(diffusers, "_all_hooks"):
+        lx.bind(pipe, adapter)
+
+
+def test_a_block_caches_state_under_another_name():
+    model = pipelines.build("flux").transformer.requires_grad_(False)
+    adapter = lx.init(model)
+    model.enable_cache(diffusers.FirstBlockCacheConfig())
+    hooks = model.transformer_blocks[0]._diffusers_hook.hooks.values()
+    rename([hook.state_manager for hook in hooks], "_state_cache")
+    with refused(diffusers, "_state_cache"):
+        lx.bind(model, adapter)
+
+
+def test_a_pipelines_list_of_components_under_another_name(monkeypatch):
+    monkeypatch.delattr(diffusers.loaders.lora_base.LoraBaseMixin, "_lora_loadable_modules")
+    with refused(diffusers, "_lora_loadable_modules"):
+        lx.init(pipelines.build("sd"))

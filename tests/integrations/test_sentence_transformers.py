@@ -131,3 +131,13 @@ def test_saves_that_would_lose_the_adapter_are_refused():
     lx.save(bound, "adapter")
     with pytest.raises(lx.FileError, match="holds an adapter"):
         bound.save("adapter")
+
+
+def test_a_release_that_resumes_in_another_way_does_not_overwrite_the_base(monkeypatch):
+    model = load("SentenceTransformer")
+    bound = lx.bind(model, randomized(lx.init(model)))
+    before, name = outputs(bound), "_load_with_module_classes"
+    monkeypatch.delattr(next(cls for cls in type(model).__mro__ if name in vars(cls)), name)
+    with pytest.raises(lx.UnsupportedError, match=f"{S.__version__}: it has no .*{name}"):
+        bound.load_state_dict(lx.merge(bound).state_dict())
+    assert_near(outputs(bound), before, 0)
