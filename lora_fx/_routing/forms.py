@@ -37,10 +37,13 @@ def choose_form(x: Tensor, a: Tensor, b: Tensor, choice: Choice, in_place: bool)
     assert choice.ids is not None
     if not is_readable(x) or not x.numel():
         return "copies"
-    (_, rank, width), picks = a.shape, choice.ids.numel()
+    picks = choice.ids.numel()
+    if picks <= FEW and (b.stride(1) != 1 or b.dtype is not x.dtype):
+        return "copies"  # bags would need a copy of `b` too
+    _, rank, width = a.shape
     tokens = x.numel() // (x.shape[0] * width)
-    if tokens >= rank * (picks // x.shape[0]) or (picks <= FEW and not _is_table(b.mT, x.dtype)):
-        return "copies"  # they are smaller than the spans, or bags would need copies too
+    if tokens >= rank * (picks // x.shape[0]):
+        return "copies"  # they are smaller than the spans
     groups = choice.groups()
     work = sum(groups.sizes) * tokens * rank * (width + b.shape[1])
     is_packed = in_place and groups.starts is not None and not choice.mixed
@@ -55,11 +58,11 @@ def trains(*tensors: Tensor) -> bool:
 def needs_blocks(x: Tensor, stacks: Sequence[Tensor], choice: Choice) -> bool:
     """Whether a copy for each span would outgrow the tokens and the slots. This adds no guard."""
     assert choice.ids is not None
+    if statically_known_true(choice.ids.numel() <= FEW):
+        return False
     slots, rank, width = stacks[0].shape
     rank = min(rank, width) * (choice.ids.shape[-1] if choice.mixed else 1)
     if not statically_known_true(math.prod(x.shape[1:-1]) < rank):
-        return False
-    if statically_known_true(choice.ids.numel() <= FEW):
         return False
     if statically_known_true(choice.ids.numel() <= slots):
         return False
@@ -108,13 +111,9 @@ def by_bags(x: Tensor, a: Tensor, b: Tensor, scale: Tensor, choice: Choice) -> T
     return contract(bags, {WEIGHTS: h, TABLE: table}).view(*x.shape[:-1], -1)
 
 
-def _is_table(stack: Tensor, dtype: torch.dtype) -> bool:
-    return stack.dtype is dtype and stack.is_contiguous()
-
-
 def _table(stack: Tensor, dtype: torch.dtype, choice: Choice) -> Tensor:
     """The stack's rows, or if it has another dtype or order, a copy of those that are in use."""
-    if not _is_table(stack, dtype):
+    if stack.dtype is not dtype or not stack.is_contiguous():
         if len(used := choice.groups().slots) < len(stack):
             stack = take(stack, torch.tensor(used, device="cpu"))
         stack = cast(stack, dtype).contiguous()
