@@ -1,4 +1,4 @@
-"""The ways into a bound model. Whichever is used first applies the adapter, and the rest see that.
+"""The ways into a bound model. The outermost call applies the adapter, and inner calls reuse it.
 
 A bound model can be entered at its root, at any module above an adapted layer, or by a method.
 """
@@ -13,9 +13,9 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from .._call.call import ADAPTED
-from .._call.conventions import Args, Kwargs
+from .._call.conventions import Args, Kwargs, Method
 from .._call.engine import run
+from .._call.traced import ADAPTED
 from .._errors import UnsupportedError
 from .._model.exposure import globals_in, names_in, steps_of
 from .._model.tree import locate
@@ -23,10 +23,10 @@ from .._torch.constant import with_own_code
 from .._torch.dynamo import never_a_graph
 from .._torch.modules import COMPILED_CALL, has_forward_hooks
 from .._torch.tensors import pytree
+from .._view.twins import Twin
 from .binding import Binding
-from .call import OUTER, BoundCall, as_given
+from .bound_call import OUTER, BoundCall, as_given, with_switch
 
-Method = Callable[..., object]
 When = Callable[["Entrance", bool | Tensor, Args, Kwargs], bool]
 
 _SAVED_FORWARD = "_lora_fx_inner"  # in a pickle: a forward that was set on the instance
@@ -88,7 +88,7 @@ def enter(
         binding.plan.warned = True  # the outer call cannot see which layers this one reaches
     call = BoundCall(module, binding, path, below, enabled, (args, kwargs), generating)
     if is_eager:
-        return OUTER.with_switch(binding, enabled, run, call, method, args, kwargs)
+        return with_switch(binding, enabled, run, call, method, args, kwargs)
     return run(call, method, args, kwargs)
 
 
@@ -100,7 +100,8 @@ def _is_inside(module: Entrance, enabled: bool | Tensor) -> bool:
         if enabled is not True and "_lora_fx_binding" not in module.__dict__:
             raise UnsupportedError("a slice of a bound model takes no enabled=: bind the slice")
         return True
-    inside = bool(getattr(locate(module, below[0]), ADAPTED, False))
+    layer = locate(module, below[0])
+    inside = isinstance(layer, Twin) or bool(getattr(layer, ADAPTED, False))
     if inside and enabled is not True:
         raise UnsupportedError("enabled= cannot change inside a call: give it to the outermost one")
     return inside

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._layers.quantized import is_quantized
 from .._model.tree import Modules, join
 
 _VALUES = 16
@@ -28,8 +27,13 @@ def parameters_of(modules: Modules) -> dict[str, nn.Parameter]:
 
 def sample(parameter: Tensor) -> Sample | None:
     """None if the values cannot be read cheaply."""
-    is_plain = type(parameter) is nn.Parameter and not is_quantized(parameter)
-    if not is_plain or parameter.is_meta or parameter.layout != torch.strided:
+    is_plain = type(parameter) is nn.Parameter and parameter.dtype.itemsize > 1
+    if (
+        not is_plain
+        or not parameter.is_floating_point()
+        or parameter.is_meta
+        or parameter.layout != torch.strided
+    ):
         return None
     if not parameter.is_contiguous() or not parameter.numel():
         return None

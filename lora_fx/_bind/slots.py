@@ -27,6 +27,7 @@ R = TypeVar("R")
 
 
 _DROPOUT = "input_dropout"  # not "dropout", which names a bank's tensor of rates
+_BARE = pack({"": Factors(*[torch.empty(0)] * 3)})[0]  # the layout of factors alone
 
 
 class Slots(nn.Module):
@@ -57,6 +58,7 @@ class Slots(nn.Module):
     fields: tuple[str, ...]  # the names of all of its tensors
     shapes: tuple[torch.Size, ...]
     data: tuple[str, ...]  # those that are neither parameters nor buffers
+    scale: Tensor  # if its entry for the layer is factors
     in_bank = False
     destination: torch.device | None = None  # where a bank's tensors are sent in each call
 
@@ -117,6 +119,11 @@ class Slots(nn.Module):
 
     def resolved(self) -> dict[str, Entry]:
         """The parts as the layer uses them, with ties followed and the dropout as it is set."""
+        if self.layout == _BARE and self.destination is None and not self.tied:
+            tensors = self._parameters  # the usual case, in a fraction of the steps
+            a, b, scale = tensors.get("a"), tensors.get("b"), self.scale
+            if a is not None and b is not None and scale.device == a.device:
+                return {"": Factors(a, b, scale)}
         parts, dropout = self.parts(), self._modules.get(_DROPOUT)
         if dropout is not None and isinstance(own := parts[""], Factors):
             rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0  # it may be an Identity

@@ -11,7 +11,7 @@ from .._model.placements import is_spread
 from .._model.tree import SLOTS, unwrap
 from .._value.selection import Value
 from .bound import Bound
-from .call import as_given
+from .bound_call import as_given
 from .entrance import Entrance
 
 

@@ -1,24 +1,26 @@
 """`lx.functional`: a model as a function of its adapter."""
 
+import functools
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._distributed.gather import gather
 from .._errors import OptionError
 from .._libraries import load_integrations
 from .._model.row_axes import RowAxis
-from .._torch.constant import constant, with_own_code
+from .._torch.constant import with_own_code
 from .._torch.dynamo import never_a_graph
 from .._value.adapter import Adapter
 from .._value.entries import unpack, untied
 from .._value.selection import Selection, Value, require_value
 from .call import Call
-from .conventions import Args, Kwargs
+from .conventions import Args, Kwargs, Method
 from .engine import run, run_base
 from .plan import Plan
 from .requirements import require_averaged_gradients, require_independent_rows
@@ -34,13 +36,13 @@ class Functional(nn.Module):
         self.model, self.row_axis, self.synced = model, row_axis, synced
 
     def forward(
-        self, adapter: Value, /, *args: object, enabled: bool | Tensor = True, **kwargs: object
+        self, adapter: Value, /, *args: Any, enabled: bool | Tensor = True, **kwargs: Any
     ) -> Any:
         """The model's output on `args` and `kwargs`, with the adapter."""
         return self._apply_adapter(adapter, enabled, _call, args, kwargs)
 
     def generate(
-        self, adapter: Value, /, *args: object, enabled: bool | Tensor = True, **kwargs: object
+        self, adapter: Value, /, *args: Any, enabled: bool | Tensor = True, **kwargs: Any
     ) -> Any:
         """The model's `generate`, with the adapter in every step and no bound model to build."""
         if not hasattr(self.model, "generate"):
@@ -52,10 +54,10 @@ class Functional(nn.Module):
         self,
         adapter: Value,
         enabled: bool | Tensor,
-        method: Callable[..., object],
+        method: Method,
         args: Args,
         kwargs: Kwargs,
-    ) -> object:
+    ) -> Any:
         require_value(adapter)
         if is_off(enabled) or adapter is None:
             return run_base(self.model, method, args, kwargs)
@@ -63,42 +65,65 @@ class Functional(nn.Module):
             adapter = gather(adapter)
         else:
             adapter.require_fresh()
-        tensors = dict(zip(_numbers(len(adapter.tensors)), adapter.tensors, strict=True))
-        holder = _Holder(self, adapter, enabled, method)
+        tensors = _by_name(adapter.tensors)
+        holder = _Holder(tuple(tensors), (self, adapter, enabled, method))
         return torch.func.functional_call(holder, tensors, args, kwargs, tie_weights=False)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _rebuild, (self.model, self.row_axis, self.synced)
 
 
-class _Holder(nn.Module):
-    """A module for one call, with an empty buffer for each of the adapter's tensors.
+_CARRIER = "carrier"
 
-    `functional_call` fills the buffers and empties them on return. It never gets the model itself:
+
+@never_a_graph(callees=True)
+def _by_name(tensors: tuple[Tensor, ...]) -> dict[str, Tensor]:
+    """What `functional_call` is given.
+
+    Dynamo takes longer to trace its loop over a whole adapter than to trace the model. So under
+    Dynamo the tensors go through it together, on one empty tensor that carries them.
+    """
+    if not is_dynamo_compiling():
+        return dict(zip(_numbers(len(tensors)), tensors, strict=True))
+    carrier: Any = torch.empty(0)
+    carrier.tensors = tensors
+    return {_CARRIER: carrier}
+
+
+class _Holder(nn.Module):
+    """A module for one call, with an empty attribute for each of `names`.
+
+    `functional_call` fills those and empties them on return. It never gets the model itself:
     other threads share that, and a checkpoint runs it again after the call has returned.
     """
 
-    state: tuple[Functional, Adapter | Selection, bool | Tensor, Callable[..., object]]
+    __setattr__ = object.__setattr__  # a module's own would double the time of `functional_call`
 
+    @never_a_graph(callees=True)
     def __init__(
         self,
-        owner: Functional,
-        adapter: Adapter | Selection,
-        enabled: bool | Tensor,
-        method: Callable[..., object],
+        names: tuple[str, ...],
+        state: tuple[Functional, Adapter | Selection, bool | Tensor, Method],
     ) -> None:
         super().__init__()
-        object.__setattr__(self, "state", (owner, adapter, enabled, method))
-        object.__setattr__(self, "_buffers", dict.fromkeys(_numbers(len(adapter.tensors))))
+        self.names, self.state = names, state
+        if names == (_CARRIER,):
+            self.carrier: Any = None
+        else:
+            vars(self).update(dict.fromkeys(names))
 
     @never_a_graph(callees=False)
-    def forward(self, *args: object, **kwargs: object) -> object:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         return run(self._describe(args, kwargs), self.state[3], args, kwargs)
+
+    def _tensors(self) -> Sequence[Tensor]:
+        if self.names == (_CARRIER,):
+            return tuple(self.carrier.tensors)
+        return list(map(vars(self).__getitem__, self.names))
 
     @never_a_graph(callees=True)
     def _describe(self, args: Args, kwargs: Kwargs) -> Call:
-        owner, adapter, enabled, method = self.state
-        tensors = [tensor for tensor in self._buffers.values() if tensor is not None]
+        (owner, adapter, enabled, method), tensors = self.state, self._tensors()
         selection = adapter if isinstance(adapter, Selection) else None
         per_example, generating = (
             selection is not None and selection.ids is None,
@@ -115,21 +140,22 @@ class _Holder(nn.Module):
         route = make_route(
             owner.model, selection, enabled, inputs, wants_gradients=training, generating=generating
         )
-        entries = untied(unpack(adapter.layout, tensors))
-        return Call(owner.model, owner.plan, route, entries, adapter)
+        entries = unpack(adapter.layout, tensors)
+        entries = untied(entries) if '"Tied"' in adapter.layout else entries
+        return Call(owner.model, owner.plan, route, entries)
 
 
 @never_a_graph(callees=False)
-def _call(model: nn.Module, /, *args: object, **kwargs: object) -> object:
+def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return model(*args, **kwargs)
 
 
 @never_a_graph(callees=False)
-def _generate(model: nn.Module, /, *args: object, **kwargs: object) -> object:
+def _generate(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(model, "generate")(*args, **kwargs)  # noqa: B009
 
 
-@constant
+@functools.cache
 def _numbers(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 

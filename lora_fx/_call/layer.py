@@ -1,7 +1,7 @@
 """One module's share of a call: its entries, applied beside it or in place of its tensors."""
 
 from collections.abc import Callable
-from typing import NoReturn, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,20 +22,19 @@ from .._layers.rules import Rule
 from .._model.tree import SLOTS
 from .._routing import beside
 from .._routing.beside import Base
-from .._routing.products import Linear, product
 from .._routing.replaced import with_tokens, with_weight
 from .._routing.spans import FIRST, FIRST_OR_POSITIONS, refuse_tokens
 from .._torch.dynamo import never_a_graph
 from .._torch.modules import RunningNorm
 from .._torch.tensors import in_dead_checkpoint
 from .._value.entries import Entry, Factors, Replacement, Tokens
-from .tensors import Tensors
+from .tensors import AdaptedTensors
 
-Inputs = tuple[Tensor, ...]  # a layer's positional arguments, of which only the first is looked at
+Inputs = tuple[Any, ...]  # a layer's positional arguments, of which only the first is looked at
 
 
 def require_gradient_path() -> None:
-    if not torch.compiler.is_compiling() and not torch.is_grad_enabled() and in_dead_checkpoint():
+    if not torch.is_grad_enabled() and not torch.compiler.is_compiling() and in_dead_checkpoint():
         raise UnsupportedError(
             "the adapter would get no gradients: it runs under a reentrant checkpoint none of "
             "whose inputs requires grad. Pass use_reentrant=False, or make the input require grad"
@@ -49,7 +48,7 @@ def refuse_tensor_parallel(path: str) -> NoReturn:
     )
 
 
-def _is_cross_attention(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
+def _is_cross_attention(args: Inputs, kwargs: dict[str, Any]) -> bool:
     given = dict(zip(("query", "key"), args, strict=False)) | kwargs
     return given["query"] is not given["key"]
 
@@ -59,37 +58,18 @@ def _is_norm_of_each_token(module: nn.Module) -> bool:
     return "Norm" in type(module).__name__ and not isinstance(module, (RunningNorm, nn.GroupNorm))
 
 
-class Layer(Tensors):
+class Layer(AdaptedTensors):
     """What runs in place of a module's forward."""
 
     @never_a_graph(callees=True)
-    def forward(self, *args: object, **kwargs: object) -> object:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._enter_forward()
+        return self._run(args, kwargs)
+
+    def _enter_forward(self) -> None:
         self._enter()
         if self.route.wants_gradients:
             require_gradient_path()
-        own, tensors, inputs = self._bare_factors(), self.base._parameters, cast("Inputs", args)
-        weight = tensors.get("weight")
-        if own is None or kwargs or len(args) != 1 or type(weight) is not nn.Parameter:
-            return self._run(inputs, kwargs)
-        # What `_run` would give, in fewer steps: in decode, Python's time is most of a layer's.
-        x = inputs[0]
-        if self.route.choice is None:
-            return product(x, own, None, Linear(weight, tensors["bias"]))
-        y = F.linear(x, weight, tensors["bias"])
-        spans = None if self.route.extent is None else self._spans(x)
-        if spans is None or spans.are_first_axis_of(x):
-            return product(x, own, self._choice(), y, spare=True)
-        return spans.join(product(spans.split(x), own, self._choice(), spans.split(y), spare=True))
-
-    def _bare_factors(self) -> Factors | None:
-        """The entry, if this is the usual case: factors and nothing else on an `nn.Linear`."""
-        own, base = self.parts.get(""), self.base
-        if type(own) is not Factors or self.replaces or not self.kind.is_linear:
-            return None
-        if own.magnitude is not None or own.bias is not None or own.compute_dtype is not None:
-            return None
-        is_plain = self.foreign is None and "bias" in base._parameters
-        return own if is_plain and not beside.has_dropout(base, own) else None
 
     def _refuse_foreign(self) -> None:
         if self.foreign is not None:
@@ -98,7 +78,7 @@ class Layer(Tensors):
                 "cannot reach it: give it a class of its own, or leave it out of the adapter"
             )
 
-    def _run(self, args: Inputs, kwargs: dict[str, object]) -> object:
+    def _run(self, args: Inputs, kwargs: dict[str, Any]) -> Any:
         rule, own = self.kind.rule, self.parts.get("")
         if any(is_distributed(self.base._parameters.get(name)) for name in self.names):
             refuse_tensor_parallel(self.facts.path)
@@ -109,12 +89,12 @@ class Layer(Tensors):
             if self.route.by_token and own is not None and _is_cross_attention(args, kwargs):
                 refuse_tokens(self.facts.path, "its keys may be of another sequence")
             extra = self._for_all_rows("bias_k"), self._for_all_rows("bias_v")
-            return cast("Callable[..., object]", attend)(
-                self.module, self._project, extra, *args, **kwargs
+            return attend(
+                cast(nn.MultiheadAttention, self.module), self._project, extra, *args, **kwargs
             )
         if not args:
             kwargs = dict(kwargs)
-            args = (cast(Tensor, kwargs.pop(next(iter(kwargs)))),)
+            args = (kwargs.pop(next(iter(kwargs))),)
 
         def run(x: Tensor) -> Tensor:
             return self._without_update((x, *args[1:]), kwargs)
@@ -181,7 +161,7 @@ class Layer(Tensors):
             return False
         return type(rule) is Rule or rule.name in ("embedding", "transposed")
 
-    def _without_update(self, args: Inputs, kwargs: dict[str, object]) -> Tensor:
+    def _without_update(self, args: Inputs, kwargs: dict[str, Any]) -> Tensor:
         names = {name for name in self.parts if name}
         if names <= {"weight", "bias"} and self.foreign is None and self._has_weight_by_span():
             base = self._base(lambda x: self._frozen((x,), kwargs), lambda: self.own("bias"))
@@ -200,7 +180,7 @@ class Layer(Tensors):
         y = y + per_span(shift.to(y.dtype), y, 1).movedim(-1, self.rule.feature_axis)
         return y if spans is None else spans.join(y)
 
-    def _frozen(self, args: Inputs, kwargs: dict[str, object]) -> Tensor:
+    def _frozen(self, args: Inputs, kwargs: dict[str, Any]) -> Tensor:
         """The output of the layer as it is without the adapter."""
         base, is_stock = cast(nn.Linear, self.base), self.kind.is_stock and self.foreign is None
         if self.route.wants_gradients and is_stock and saves_unpacked_weight(base):
@@ -216,9 +196,7 @@ class Layer(Tensors):
             )
         return cast(Tensor, self.run_forward({}, args, kwargs))
 
-    def _own_forward(
-        self, names: tuple[str, ...], args: Inputs, kwargs: dict[str, object]
-    ) -> object:
+    def _own_forward(self, names: tuple[str, ...], args: Inputs, kwargs: dict[str, Any]) -> Any:
         """The forward of the module's class, with the adapter's version of `names`."""
         if not names:
             return self.run_forward({}, args, kwargs)
@@ -240,14 +218,14 @@ class Layer(Tensors):
             refuse_tokens(self.facts.path, "each of its outputs may read several tokens")
         spans = self._spans(args[0])
 
-        def one_span(values: dict[str, Tensor], x: Tensor) -> object:
+        def one_span(values: dict[str, Tensor], x: Tensor) -> Any:
             return self.run_forward(values, (x,), {})
 
         values = {name: self._value(name) for name in names}
         result = torch.vmap(one_span, randomness="different")(values, spans.split(args[0]))
         if isinstance(result, Tensor):
             return spans.join(result)
-        return tuple(spans.join(tensor) for tensor in cast("tuple[Tensor, ...]", result))
+        return tuple(spans.join(tensor) for tensor in result)
 
     # What a `LazyTensor` asks for.
 

@@ -1,16 +1,18 @@
 """`LazyTensor`: what code sees when it reads `layer.weight` and does not call the layer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, cast
+from functools import partial
+from typing import Any, Protocol, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.nn import functional as F
 
 from .._errors import UnsupportedError
 from .._torch.dynamo import Trace, ask_while_tracing
 from .._torch.tensors import is_transformed
+from .._view.twins import StandsForTensor
 
 _PROPERTIES = ("dtype", "device", "shape", "ndim", "layout", "requires_grad", "is_cuda", "is_meta")
 _METADATA = (
@@ -22,14 +24,8 @@ _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _EMPTY = torch.empty(0, device="cpu")
 
 
-class Adapted(Protocol):
-    """A `Layer`, or something that finds the layer's entries each time it is used."""
-
-    base: nn.Module
-    names: tuple[str, ...]  # of the module's tensors that the adapter changes
-    replaces: bool  # whether the adapter has entries for single tensors of the module
-
-    def forward(self, *args: object, **kwargs: object) -> object: ...
+class LazySource(Protocol):
+    """What a lazy tensor asks of the adapted layer that it belongs to."""
 
     def own(self, name: str) -> Tensor | None: ...
 
@@ -45,23 +41,15 @@ class Adapted(Protocol):
 
     def has_one_matrix(self, name: str) -> bool: ...
 
-    def prepare_view(self, twin: nn.Module, reached: set[str], needs_values: bool) -> None: ...
 
-    def lazy(self, name: str) -> Tensor: ...
-
-    def prepare_overlay(self) -> list[str]: ...
-
-    def use_as_base(self, forward: Callable[..., object]) -> None: ...
-
-
-class LazyTensor(Tensor):
+class LazyTensor(Tensor, StandsForTensor):
     """An adapted tensor that is only built when its values are needed.
 
     Asking for its dtype or shape costs nothing, and `F.linear` and `F.embedding` stay low-rank.
     Being a subclass also turns off torch's fused fast paths, which would skip the adapter.
     """
 
-    source: tuple[Adapted, str]
+    source: tuple[LazySource | partial[Any], str]  # the layer, or what makes it; and the name
     is_linked = True  # whether a gradient for this very tensor reaches the adapter
     kept: Tensor
 
@@ -75,7 +63,7 @@ class LazyTensor(Tensor):
     ) -> object:
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, LazyTensor):
-            layer, name = first.source
+            layer, name = _layer_and_name(first)
             # An offloading hook drops a weight by sending it to the meta device.
             if func in _METADATA or (func is Tensor.to and "meta" in map(str, args[1:2])):
                 like = layer.own(name)
@@ -153,14 +141,19 @@ def _built(value: object) -> object:
     return value
 
 
-def _source(tensor: LazyTensor) -> tuple[Adapted, str]:
+def _source(tensor: LazyTensor) -> tuple[LazySource, str]:
     tracing = torch.compiler.is_dynamo_compiling()
     if tracing and not tensor.is_linked and ask_while_tracing(_in_autograd_function, None):
         raise UnsupportedError(
             "an adapted weight goes into a custom autograd.Function that was not found before "
             "tracing, so this call has to run uncompiled; for one graph, pass weight.clone() to it"
         )
-    return tensor.source
+    return _layer_and_name(tensor)
+
+
+def _layer_and_name(tensor: LazyTensor) -> tuple[LazySource, str]:
+    layer, name = tensor.source
+    return layer() if isinstance(layer, partial) else layer, name
 
 
 def _in_autograd_function(trace: Trace, _: None) -> str | None:
@@ -171,7 +164,7 @@ def _in_autograd_function(trace: Trace, _: None) -> str | None:
 # hands the weight's gradient to the lazy tensor itself, which therefore has to pass it on.
 
 
-def eager_lazy(layer: Adapted, name: str) -> Tensor:
+def eager_lazy(layer: LazySource, name: str) -> Tensor:
     sources = layer.differentiable()
     like = None if sources is None or is_transformed() else layer.own(name)
     if sources is None or like is None or not like.is_floating_point():
@@ -185,7 +178,7 @@ def eager_lazy(layer: Adapted, name: str) -> Tensor:
     return tensor
 
 
-def traced_lazy(layer: Adapted, name: str, empty: Tensor, needs_values: bool) -> Tensor:
+def traced_lazy(layer: LazySource, name: str, empty: Tensor, needs_values: bool) -> Tensor:
     """With `needs_values` it wraps the dense tensor, which the compiler drops if it is unused."""
     is_linked = needs_values and layer.has_one_matrix(name)
     tensor = (layer.dense(name) if is_linked else empty).as_subclass(LazyTensor)
@@ -195,7 +188,7 @@ def traced_lazy(layer: Adapted, name: str, empty: Tensor, needs_values: bool) ->
 
 class _LinkContext(FunctionCtx):
     needs_input_grad: tuple[bool, ...]
-    source: tuple[Adapted, str]
+    source: tuple[LazySource, str]
     tensors: tuple[Tensor, ...]
 
 
@@ -205,7 +198,7 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: _LinkContext,
-        layer: Adapted,
+        layer: LazySource,
         name: str,
         shape: torch.Size,
         dtype: torch.dtype,

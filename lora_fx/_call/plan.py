@@ -1,30 +1,35 @@
 """The facts about a model's structure that are worked out once, not in every call."""
 
-import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Hashable
+from typing import NamedTuple
 
 from torch import nn
 
 from .._layers.quantized import may_need_our_backward
+from .._model.references import Bookkeeping
 from .._model.row_axes import RowAxis, row_arrangements, table_lengths, token_sources
 from .._model.tree import walk
 from .._torch.constant import class_constant
 from .._torch.modules import BatchNorm
+from .._view.survey import Survey
 from .conventions import CONVENTIONS
-
-if TYPE_CHECKING:
-    from .kept import Kept
-    from .survey import Survey
+from .targets import Outline
 
 
-class Plan:
+class Findings(NamedTuple):
+    """What a search of the model has found for one set of targets."""
+
+    outline: Outline
+    survey: Survey
+    is_sharded: bool
+
+
+class Plan(Bookkeeping):
     """Its facts are about paths, so they stay true when modules are wrapped or moved."""
 
     suspected = False  # whether a trace has seen a base layer run, so that the next call is audited
     warned = False  # whether a call has reached none of its adapter
-    steerable: tuple[str, ...] = ()  # the inner modules that take requests; see requests.py
-    kept: "Kept | None" = None  # the last call's view, while no call is using it
-    owner: "weakref.ref[object] | None" = None  # of the last call's adapter
+    steerable: tuple[str, ...] = ()  # the inner modules whose arguments can steer an adapter
 
     def __init__(self, model: nn.Module, row_axis: RowAxis = None) -> None:
         modules = dict(walk(model))
@@ -40,15 +45,16 @@ class Plan:
         self.packed = tuple(p for p, m in modules.items() if may_need_our_backward(m))
         # The paths of each module that has several.
         self.shared = tuple(tuple(names) for names in paths.values() if len(names) > 1)
-        # By the path at which a call enters, whether it is off, and the paths that it adapts.
-        self.surveys: dict[tuple[str, bool, tuple[str, ...]], Survey] = {}
+        # By the path at which a call enters, and then by what it adapts.
+        self.findings: dict[str, dict[Hashable, Findings]] = {}
 
     def __getstate__(self) -> dict[str, object]:
         """What is left out holds ids, which mean nothing in a copy."""
-        return {**vars(self), "surveys": {}, "kept": None, "owner": None}
+        return {**vars(self), "findings": {}}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, surveys={})
+        gone = ("surveys", "kept", "owner")  # earlier releases pickled these
+        vars(self).update({k: v for k, v in state.items() if k not in gone}, findings={})
         if "layouts" in state:  # pickled by release 0.1
             self.arrangements, self.token_sources = vars(self).pop("layouts"), {}
             self.packed = vars(self).pop("torchao")

@@ -14,14 +14,14 @@ from .._layers.rules import OPAQUE, Rule
 from .._routing.choice import Choice
 from .._routing.route import Route
 from .._routing.spans import KEPT_TOKENS, LayerFacts, Spans, find_rows, find_tokens, refuse_tokens
-from .._torch.dynamo import note_while_tracing
+from .._torch.dynamo import note_reached
 from .._torch.modules import RunningNorm
 from .._torch.per_call import treat_as_argument
 from .._value.entries import Entry, Factors, Replacement
-from .host import Host
+from .frozen import FrozenLayer
 
 
-class Tensors(Host):
+class AdaptedTensors(FrozenLayer):
     """`parts` holds the entry for the module under "", and those for its tensors by name."""
 
     def __init__(self, base: nn.Module, parts: dict[str, Entry], route: Route, facts: LayerFacts):
@@ -29,9 +29,12 @@ class Tensors(Host):
         self.parts, self.route, self.facts = parts, route, facts
         self.names = changed_names(self.kind.rule, parts)
         self.replaces = len(parts) > ("" in parts)
-        treat_as_argument(route)
         if route.choice is not None and parts:
-            route.send_to(self._device())
+            self._fetch_choice()
+
+    def _fetch_choice(self) -> None:
+        treat_as_argument(self.route)
+        self.route.send_to(self._device())
 
     @property
     def rule(self) -> Rule:
@@ -56,10 +59,10 @@ class Tensors(Host):
     def _enter(self) -> None:
         """Each use of the layer starts here."""
         if not is_dynamo_compiling():
-            if self._reached is not None:
-                self._reached.add(self.facts.path)
-        elif self._computed is not None:  # an overlay, whose route was made in this trace
-            note_while_tracing("reached")
+            if self.reached is not None:
+                self.reached.add(self.facts.path)
+        elif self.hidden is not None:  # an overlay, whose route was made in this trace
+            note_reached()
         else:
             treat_as_argument(self.route)
             # Only a serving bank stays in one place. A CUDA graph must copy any other factors in.

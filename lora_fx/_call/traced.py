@@ -2,94 +2,197 @@
 
 That happens only in Dynamo's picture of the model. Every way to a layer, a global included, leads
 to the one object, so there is nothing to copy or to audit, and the guards stay on the real model.
+Tracing is slow, so whatever needs no guard runs outside it, through `ask_while_tracing`.
 """
 
 from functools import partial
+from types import MethodType
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._errors import UnsupportedError
+from .._errors import MismatchError, UnsupportedError
 from .._layers.quantized import lacks_backward
 from .._libraries import first
 from .._model.exposure import Exposure, weight_holders
 from .._model.placements import PLACEMENTS
 from .._model.references import References, leads_to
 from .._model.tree import locate, plain_class, walk
+from .._routing.beside import has_dropout
 from .._torch.dynamo import Trace, ask_while_tracing, forget_new_tensors, overlay
-from .call import ADAPTED, Call, refuse_bypass, refuse_second_adapter, warn_unreached
-from .lazy import Adapted, LazyTensor, traced_lazy
+from .._view.audit import refuse_bypass
+from .call import Call, refuse_second_adapter, require_no_bypass, warn_unreached
+from .conventions import Args, Kwargs
+from .frozen import FrozenLayer, is_linear_class
+from .lazy import LazyTensor, traced_lazy
+from .linear import is_bare, traced_forward
 from .plan import Plan
-from .requests import refusing_forward
+from .steering import refusing_forward
+from .targets import Keys, Outline, find_targets, modules_along
+
+ADAPTED = "_lora_fx_adapted"  # an attribute that an overlay gives to each of a call's targets
+_USUAL = (ADAPTED, "forward", "weight")
 
 
-def overlay_layers(call: Call) -> list[Adapted]:
-    """Adapt the call's targets until the overlay ends."""
-    layers, empty = [], None
-    wants_gradients = call.route is not None and torch.is_grad_enabled()
-    handed_on = (wants_gradients and ask_while_tracing(_handed_on, call.model)) or ""
-    for target in call.targets(_lacking_backward(call) if wants_gradients else ()):
-        module, attributes = target.module, call.attributes(target)
-        layer = call.layer(target, module)
-        computed = []
-        if layer is not None:
-            empty = torch.empty(0) if empty is None else empty
-            computed = layer.prepare_overlay()
-            needs_values = f" {target.path.rpartition('.')[2]} " in handed_on
-            attributes.update({n: traced_lazy(layer, n, empty, needs_values) for n in layer.names})
-            if (name := _forward_attribute(call, module, layer)) is not None:
-                attributes[name] = partial(_after_hooks, layer) if computed else layer.forward
-            layers.append(layer)
-        overlay(module, attributes)
-        if not all(isinstance(getattr(module, name), LazyTensor) for name in computed):
-            raise UnsupportedError(f"{target.path!r} computes its weight, so it runs uncompiled")
-    for module in call.steerable():
-        overlay(module, {"forward": partial(refusing_forward, module.forward)})
-    if ask_while_tracing(_begin, call.plan) is not None:
+def overlay_layers(call: Call, args: Args, kwargs: Kwargs) -> list[FrozenLayer]:
+    """Adapt the call's targets until the overlay ends. Returns the layers that replace tensors."""
+    route, attributes = call.route, call.attributes()
+    wants_gradients = route is not None and torch.is_grad_enabled()
+    extra = (*attributes, *(_lacking_backward(call) if wants_gradients else ()))
+    found = ask_while_tracing(
+        _outline, call.model, call.keys, extra, wants_gradients, call.plan.shared
+    )
+    if isinstance(found, str):
+        call.refuse(found)
+    (steps, targets, watched), usual, needing_values = found
+    modules = modules_along(call.model, steps)
+    for parent, name, path in watched:
+        require_no_bypass(modules[parent], name, path)
+
+    replacing, empty = [], torch.empty(0)
+    is_single = route is not None and route.choice is None
+    for (number, path, keys), key in zip(targets, usual, strict=True):
+        module = modules[number]
+        f = call.entry(module, key) if is_single and key is not None else None
+        if is_bare(f, module, False) and not has_dropout(module, f):
+            general, weight = (
+                partial(_layer, call, module, path, keys),
+                empty.as_subclass(LazyTensor),
+            )
+            weight.source, weight.is_linked = (general, "weight"), not wants_gradients
+            overlay(module, _USUAL, (True, partial(traced_forward, module, f, general), weight))
+        elif (layer := call.layer(module, path, keys)) is not None:
+            _overlay_layer(call, layer, path, empty, path in needing_values)
+            replacing += [layer] if layer.replaces else []
+        else:
+            given = attributes.get(path, {})
+            overlay(module, (ADAPTED, *given), (True, *given.values()))
+    for module in call.steered_modules():
+        overlay(module, ("forward",), (partial(refusing_forward, module.forward),))
+
+    if ask_while_tracing(_has_two_adapters):
         refuse_second_adapter("a layer of this model")
+    for argument in (*args, *kwargs.values()) if call.route is not None else ():
+        if callable(argument) and ask_while_tracing(_lead_to_a_layer, *_parts(argument)):
+            raise UnsupportedError(
+                "an argument of this call runs the model itself, as a teacher does, and in one "
+                "graph it would get the adapter too: call it outside, or leave out fullgraph=True"
+            )
     call.check_originals(before=True)
-    return layers
+    return replacing
 
 
-def _lacking_backward(call: Call) -> tuple[str, ...]:
-    found = [(path, locate(call.model, path)) for path in call.packed()]
-    return tuple([path for path, layer in found if layer is not None and lacks_backward(layer)])
+def _layer(call: Call, module: nn.Module, path: str, keys: Keys) -> FrozenLayer:
+    layer = call.layer(module, path, keys)
+    assert layer is not None
+    layer.keep_hidden()
+    return layer
 
 
-def _after_hooks(layer: Adapted, /, *args: object, **kwargs: object) -> object:
+def _overlay_layer(
+    call: Call, layer: FrozenLayer, path: str, empty: Tensor, needs_values: bool
+) -> None:
+    module, hidden = layer.base, layer.keep_hidden()
+    tensors = [traced_lazy(layer, name, empty, needs_values) for name in layer.names]
+    overlay(module, (ADAPTED, *layer.names), (True, *tensors))
+    if (name := _forward_attribute(call, layer)) is not None:
+        overlay(module, (name,), (partial(_after_hooks, layer) if hidden else layer.forward,))
+    if hidden and not all(isinstance(getattr(module, name), LazyTensor) for name in hidden):
+        raise UnsupportedError(f"{path!r} computes its weight, so it runs uncompiled")
+
+
+def _after_hooks(layer: FrozenLayer, /, *args: Any, **kwargs: Any) -> Any:
     """A hook may just have computed a weight anew, and so put the lazy tensor out of place."""
-    for name in layer.prepare_overlay():
-        overlay(layer.base, {name: layer.lazy(name)})
+    for name in layer.keep_hidden():
+        overlay(layer.base, (name,), (layer.lazy(name),))
     return layer.forward(*args, **kwargs)
 
 
-def _forward_attribute(call: Call, module: nn.Module, layer: Adapted) -> str | None:
+def _forward_attribute(call: Call, layer: FrozenLayer) -> str | None:
     """Where the adapted forward goes: inside any wrappers, as they may load the weights."""
+    module = layer.base
     if "forward" not in module.__dict__:
         return "forward"
     name = first([placement.inner_forward(module) for placement in PLACEMENTS])
     if name is None and ask_while_tracing(_has_foreign_forward, module):
-        layer.use_as_base(call.given_forward(module))
+        layer.foreign = call.given_forward(module)
         return "forward"
     return name  # None: the wrapper ends in the class's forward, which reads the lazy tensors
 
 
-def finish_trace(call: Call, layers: list[Adapted]) -> None:
-    for layer in layers:
-        if layer.replaces:  # what is derived from the adapter's tensors stays with the call
-            forget_new_tensors(layer.base)
+def _parts(function: Any) -> Args:
+    """Dynamo has no real object for a partial or a method, but has for what those are made of."""
+    if isinstance(function, partial):
+        return (*_parts(function.func), *function.args, *function.keywords.values())
+    if isinstance(function, MethodType):
+        return function.__func__, function.__self__
+    return (function,)
+
+
+def _lacking_backward(call: Call) -> tuple[str, ...]:
+    found = [(path, locate(call.model, path)) for path in call.below(call.plan.packed)]
+    return tuple([path for path, layer in found if layer is not None and lacks_backward(layer)])
+
+
+def finish_trace(call: Call, replacing: list[FrozenLayer]) -> None:
+    for layer in replacing:  # what is derived from the adapter's tensors stays with the call
+        forget_new_tensors(layer.base)
     if (path := call.check_originals(before=False)) is not None:
         refuse_bypass(path)
-    if layers and (path := ask_while_tracing(_weight_taken_beforehand, call.model)) is not None:
+    if call.route is None or not call.keys:
+        return
+    if (path := ask_while_tracing(_weight_taken_beforehand, call.model)) is not None:
         refuse_bypass(path)  # which breaks the graph, so that an audit gets to decide
-    if layers and not call.path:
+    if not call.path:
         ask_while_tracing(_warn_if_unreached, call.plan)
 
 
-def _begin(trace: Trace, _: Plan) -> str | None:
+# The questions, which run in plain Python on the real objects.
+
+
+def _outline(
+    _: Trace,
+    model: nn.Module,
+    keys: tuple[str, ...],
+    extra: tuple[str, ...],
+    wants_gradients: bool,
+    shared: object,
+) -> tuple[Outline, tuple[str | None, ...], tuple[str, ...]] | str:
+    """What is wrong, or else three things.
+
+    They are the outline; each target's key if it is a usual linear layer; and the paths whose
+    weight may go to a custom autograd function. Dynamo's own guards cover what makes a layer usual.
+    `shared` is passed so that a guard tells apart models that share their layers differently.
+    """
+    try:
+        outline = steps, targets, _watched = find_targets(model, keys, extra)
+    except MismatchError as problem:
+        return str(problem)
+    names = Exposure(References([model]), {}).given_to_custom_functions if wants_gradients else ()
+    needing_values = tuple(path for _, path, _ in targets if path.rpartition(".")[2] in names)
+    modules, usual = modules_along(model, steps), []
+    for number, path, parts in targets:
+        module, key = modules[number], dict(parts).get("")
+        is_usual = (
+            len(parts) == 1 and is_linear_class(type(module)) and "bias" in module._parameters
+        )
+        is_usual = is_usual and type(module._parameters.get("weight")) is nn.Parameter
+        is_usual = is_usual and "forward" not in vars(module) and path not in needing_values
+        usual.append(key if is_usual else None)
+    return outline, tuple(usual), needing_values
+
+
+def _has_two_adapters(trace: Trace) -> bool:
     trace.notes.pop("reached", None)
     adapted = trace.overlaid(ADAPTED)
-    return "twice" if len(set(map(id, adapted))) < len(adapted) else None
+    return len(set(map(id, adapted))) < len(adapted)
+
+
+def _lead_to_a_layer(trace: Trace, *values: object) -> bool:
+    references, adapted = References(values), {id(m): m for m in trace.overlaid(ADAPTED)}
+    Exposure(references, {})  # adds the globals that their code names
+    return not adapted.keys().isdisjoint(references.objects)
 
 
 def _weight_taken_beforehand(trace: Trace, model: nn.Module) -> str | None:
@@ -105,12 +208,8 @@ def _warn_if_unreached(trace: Trace, plan: Plan) -> None:
         warn_unreached(plan)
 
 
-def _has_foreign_forward(_: Trace, module: nn.Module) -> str | None:
+def _has_foreign_forward(_: Trace, module: nn.Module) -> bool:
     forward = module.forward
     if isinstance(forward, partial) and plain_class(module) is not type(module):
         forward = vars(forward)["__wrapped__"]  # in a bound model, past the part that enters
-    return None if leads_to(forward, module) else "yes"
-
-
-def _handed_on(_: Trace, model: nn.Module) -> str:
-    return " ".join(["", *Exposure(References([model]), {}).handed_on, ""])
+    return not leads_to(forward, module)

@@ -53,7 +53,8 @@ def gather(adapter: Adapter, *, sync: bool = True) -> Adapter:
         >>> lx.gather(adapter) is adapter
         True
     """
-    if not any(is_distributed(t) for t in as_adapter(adapter).tensors):
+    classes = set(map(type, as_adapter(adapter).tensors))  # a loop would be slow to trace
+    if not any([hasattr(cls, "device_mesh") for cls in classes]):  # noqa: C419
         return adapter
     gathered: Adapter = _gather(adapter, sync)
     return gathered

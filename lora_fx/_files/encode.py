@@ -8,8 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .._model.describe import prefixes
-from .._model.tree import join
+from .._model.tree import join, prefixes
 from .._value.entries import Entry, Factors, Replacement, Tied, Tokens, untied
 from .._value.origin import Origin, Site
 from .config import OWN_TYPE, PEFT_VERSION, TASK_HEADS

@@ -10,8 +10,7 @@ from .._errors import LoraWarning
 from .._layers.dense import stored_transposed
 from .._layers.quantized import is_quantized
 from .._layers.rules import rule_of
-from .._model.describe import suffixes
-from .._model.tree import join, owner
+from .._model.tree import join, owner, suffixes
 from .._model.values import placement, values_of
 from .._value.entries import Factors, map_tensors
 from .config import Config

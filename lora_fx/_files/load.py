@@ -12,11 +12,11 @@ from .._errors import FileError, OptionError, listing
 from .._layers.rules import rule_of
 from .._libraries import first
 from .._model import fit
-from .._model.describe import describe, prefixes, suffixes
+from .._model.describe import describe
 from .._model.init import ties
 from .._model.parts import entries_of_whole
 from .._model.pipelines import as_module
-from .._model.tree import Modules, join, owner, unwrap, walk
+from .._model.tree import Modules, join, owner, prefixes, suffixes, unwrap, walk
 from .._model.values import tied_to, where_they_run
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Factors, Tied, Tokens, follow, map_tensors, tensors_of

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from .._model.describe import prefixes, suffixes
 from .._model.init import token_problem
 from .._model.libraries import LIBRARIES
-from .._model.tree import is_under, join, own_state, owner
+from .._model.tree import is_under, join, own_state, owner, prefixes, suffixes
 from .._model.values import placement, replacement, tied_to, values_of
 from .._value.entries import Entry, Replacement, Tied, Tokens
 from .config import TASK_HEADS, Config

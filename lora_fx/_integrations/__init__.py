@@ -15,7 +15,6 @@ from .._model.placements import PLACEMENTS
 from . import quantizers
 from .accelerate.devices import AccelerateHooks
 from .accelerate.loading import Accelerate
-from .data_parallel import DataParallel
 from .deepspeed import DeepSpeed
 from .diffusers.files import DiffusersFiles
 from .diffusers.memory import GroupOffload
@@ -42,7 +41,6 @@ PLACEMENTS.extend([AccelerateHooks(), DeepSpeed(), GroupOffload(), Fsdp()])
 LIBRARIES.extend(
     [
         Accelerate(),
-        DataParallel(),
         Diffusers(),
         SentenceTransformers(),
         Transformers(),

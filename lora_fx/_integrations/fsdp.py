@@ -3,7 +3,6 @@
 This file uses their private state. tests/distributed/ pins it, on real processes.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, cast
@@ -15,15 +14,15 @@ from .._bind.bound import Bound
 from .._bind.slots import Slots
 from .._errors import UnsupportedError
 from .._libraries import require_names
-from .._model.copies import alias
 from .._model.placements import Placement
-from .._model.tree import SLOTS, assign, is_a, join, locate, wrapped_child
+from .._model.tree import SLOTS, assign, is_subclass, join, locate
 from .._torch.constant import class_constant
 from .._torch.modules import FSDP1
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
+_WRAPPERS = ("FullyShardedDataParallel", "DistributedDataParallel")
 _RESHARD_HOOK = "_post_backward_hook_state"
 
 
@@ -69,21 +68,18 @@ class Fsdp(Placement):
             _sharded_again(model, merged) if any(map(_is_fsdp2, model.modules())) else nullcontext()
         )
 
-    def stand_in(self, wrapper: nn.Module, inside: Callable[[], nn.Module]) -> nn.Module | None:
-        """FSDP and DDP keep a step's state on the wrapper, so this shares its dict."""
-        name = wrapped_child(wrapper)
-        if name == FSDP1:
-            # FSDP sets itself up around the first object called, which must be the real one.
-            cast("FullyShardedDataParallel", wrapper).check_is_root()
-        elif not is_a(wrapper, "torch", "DistributedDataParallel"):
-            return None
-        stand_in = alias(wrapper, _stand_in_class(cast(type, type(wrapper)), name))
-        object.__setattr__(stand_in, "_lora_fx_inside", inside)
-        return stand_in
+    def is_stateful_wrapper(self, cls: type) -> bool:
+        return any(is_subclass(cls, "torch", name) for name in _WRAPPERS)
 
     def before_call(self, model: nn.Module) -> Callable[[], None] | None:
-        _refuse_split_ties(model)
-        return _keep_marks(model)
+        dist = torch.distributed
+        if not (dist.is_available() and dist.is_initialized()):
+            return None
+        units = _fsdp1_units(model)
+        for unit in units:  # FSDP sets itself up around the first object called: never a twin
+            unit.check_is_root()
+        _refuse_split_ties(model, units)
+        return _keep_marks(units) if torch.is_grad_enabled() else None
 
 
 def _fsdp1_units(model: nn.Module) -> "list[FullyShardedDataParallel]":
@@ -102,18 +98,11 @@ def _is_fsdp2_class(cls: type) -> bool:
 # Calling.
 
 
-@functools.cache
-def _stand_in_class(cls: type, name: str) -> type[nn.Module]:
-    inside = property(lambda self: self._lora_fx_inside())
-    return type(cls.__name__, (cls,), {"__slots__": ("_lora_fx_inside",), name: inside})
-
-
-def _refuse_split_ties(model: nn.Module) -> None:
+def _refuse_split_ties(model: nn.Module, units: "list[FullyShardedDataParallel]") -> None:
     """Each FSDP unit flattens a copy of its own, so the two would train apart."""
     binding = vars(model).get("_lora_fx_binding")
     if binding is None or not binding.tied or model._lora_fx_path:
         return
-    units = _fsdp1_units(model)
     unit_of = {id(member): id(unit) for unit in units for member in _members(unit.module)}
 
     def unit_holding(key: str) -> int | None:
@@ -128,18 +117,15 @@ def _refuse_split_ties(model: nn.Module) -> None:
             )
 
 
-def _keep_marks(model: nn.Module) -> Callable[[], None] | None:
+def _keep_marks(units: "list[FullyShardedDataParallel]") -> Callable[[], None] | None:
     """Undo what a call that needs no gradient from a frozen FSDP unit does to the unit.
 
     FSDP takes a step's last call to decide whether to gather in backward, and its first to decide
     when to free. So off after on would read freed memory, and off before on would free nothing.
     """
-    dist = torch.distributed
-    if not (torch.is_grad_enabled() and dist.is_available() and dist.is_initialized()):
-        return None
     marks = [
         (handle, handle._needs_pre_backward_unshard, hasattr(handle.flat_param, _RESHARD_HOOK))
-        for unit in _fsdp1_units(model)
+        for unit in units
         if (handle := unit._handle)
     ]
 

@@ -10,10 +10,9 @@ from .._files.config import type_problem
 from .._files.encode import Encoded
 from .._files.formats import FileFormat
 from .._files.source import Source
-from .._model.describe import suffixes
 from .._model.libraries import ModelLibrary
 from .._model.owned import owned_copy
-from .._model.tree import is_a, walk
+from .._model.tree import is_a, suffixes, walk
 from .._value.entries import Tokens
 
 if TYPE_CHECKING:

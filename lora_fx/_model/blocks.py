@@ -6,7 +6,7 @@ from .._errors import TargetError
 from .._torch.constant import with_own_code
 from .._torch.modules import call_module, compile_in_place
 from .targets import Targets, matching
-from .tree import Modules, is_under, walk
+from .tree import Modules, is_under_any, walk
 
 
 def compile_blocks(model: nn.Module, blocks: Targets | None = None, **options: object) -> list[str]:
@@ -46,11 +46,6 @@ def _repeated(modules: Modules) -> list[str]:
     for path, children in members.items():
         is_list = isinstance(modules[path], (nn.ModuleList, nn.Sequential))
         alike = len({type(modules[child]).__name__ for child in children}) == 1
-        if (
-            is_list
-            and alike
-            and children[0] in members
-            and not any(is_under(path, f) for f in found)
-        ):
+        if is_list and alike and children[0] in members and not is_under_any(path, set(found)):
             found += children
     return found

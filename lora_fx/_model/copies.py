@@ -21,7 +21,6 @@ from torch import nn
 from .references import References, caches_of, held_by, referent, slot_names
 
 T = TypeVar("T")
-State = dict[object, object]
 _ABSENT = object()
 
 
@@ -35,15 +34,12 @@ class Copier:
     def __init__(self, leading: Set[int], copies: dict[int, object] | None = None) -> None:
         self.leading, self.copies = leading, {} if copies is None else copies
         # What can change has an empty copy made first and filled later, which is how cycles end.
-        self.filled: list[tuple[object, object]] = []
         self._unfilled: deque[tuple[object, object]] = deque()
 
     def __call__(self, value: T) -> T:
         result = self.follow(value)
         while self._unfilled:
-            pair = self._unfilled.popleft()
-            self.fill(*pair)
-            self.filled.append(pair)
+            self.fill(*self._unfilled.popleft())
         return result
 
     def follow(self, value: T) -> T:
@@ -90,7 +86,7 @@ class Copier:
         if type(twin) is dict and self.leading.isdisjoint(map(id, twin)):  # most, so made quick
             twin.update({key: follow(value) for key, value in twin.items()})
         elif isinstance(twin, (dict, list, set, deque)):
-            refill(twin, original, follow)
+            _refill(twin, original, follow)
         elif isinstance(original, CellType) and isinstance(twin, CellType):
             twin.cell_contents = follow(original.cell_contents)
         elif isinstance(original, FunctionType) and isinstance(twin, FunctionType):
@@ -134,23 +130,13 @@ _REBUILDERS: dict[type, Callable[..., object]] = {
 }
 
 
-def shallow(module: nn.Module, seen: dict[str, object] | None = None) -> nn.Module:
-    """A module of the same class that shares everything but its attribute dict and its caches.
-
-    `seen` is a copy of that dict which the caller has already taken.
-    """
-    cls, state = type(module), (seen or vars(module)).copy()
+def shallow(module: nn.Module) -> nn.Module:
+    """A module of the same class that shares everything but its attribute dict and its caches."""
+    cls, state = type(module), vars(module).copy()
     for name in caches_of(cls):
         state.pop(name, None)
     twin = object.__new__(cls)
     object.__setattr__(twin, "__dict__", state)
-    return twin
-
-
-def alias(module: nn.Module, cls: type[T]) -> T:
-    """Another object, of class `cls`, with the very same attribute dict as the module."""
-    twin = object.__new__(cls)
-    object.__setattr__(twin, "__dict__", vars(module))
     return twin
 
 
@@ -170,7 +156,7 @@ def set_attribute(target: object, name: str, value: object) -> None:
         vars(target)[name] = value
 
 
-def refill(target: object, source: object, follow: Follow) -> None:
+def _refill(target: object, source: object, follow: Follow) -> None:
     """Give a container the items of another of its kind, each passed through `follow`."""
     if isinstance(target, MutableMapping) and isinstance(source, Mapping):
         items = [(follow(key), follow(value)) for key, value in source.items()]
@@ -191,5 +177,5 @@ class _InPlace(Copier):
 
 def redirect(value: T, stand_ins: Mapping[int, object], *, in_place: bool) -> T:
     """`value` with the stand-ins, which are by id, wherever it leads to what they stand for."""
-    leading = References([value], stand_ins).leading_to(stand_ins, copyable=True)
+    leading = References([value], lambda x: id(x) in stand_ins).leading_to(stand_ins, copyable=True)
     return (_InPlace if in_place else Copier)(leading, dict(stand_ins))(value)

@@ -12,7 +12,7 @@ from .._value.entries import Entry, Replacement, untied
 from .._value.origin import Origin, Site
 from .fresh import fresh_tensors, left_out
 from .libraries import LIBRARIES
-from .tree import owner, unwrap, walk
+from .tree import owner, suffixes, unwrap, walk
 
 _STANDARD = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)
 
@@ -51,15 +51,3 @@ def describe(model: nn.Module, entries: Mapping[str, Entry], full: Iterable[str]
         refusal=refusal,
         shared=tuple(key for key in sites if key in modules and places[id(modules[key])] > 1),
     )
-
-
-def suffixes(path: str) -> list[str]:
-    """The path, and each ending of it that starts after a dot."""
-    names = path.split(".")
-    return [".".join(names[i:]) for i in range(len(names))]
-
-
-def prefixes(path: str) -> list[str]:
-    """The paths from the root's, which is "", down to this one."""
-    names = path.split(".")
-    return [".".join(names[:i]) for i in range(len(names) + 1)]

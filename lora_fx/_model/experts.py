@@ -6,12 +6,13 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from .._layers.rules import rule_of
-from .tree import Modules, is_under, join
+from .tree import Modules, is_under_any, join
 
 
 def expert_stacks(modules: Modules, left_out: Sequence[str] = ()) -> list[str]:
     """The paths of the stacks outside the modules at `left_out`. A shared module comes once."""
-    seen = {id(m) for path, m in modules.items() if any(is_under(path, r) for r in left_out)}
+    roots = set(left_out)
+    seen = {id(m) for path, m in modules.items() if is_under_any(path, roots)}
     stacks = []
     for path, module in modules.items():
         if id(module) not in seen:

@@ -4,17 +4,21 @@ There are two: a global or a class attribute that the model's code names, and an
 model that cannot be copied, such as a generator or an `lru_cache`.
 """
 
+import builtins
 import dis
 import functools
 import sys
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
-from typing import cast
 
 import torch
 from torch import nn
 
-from .references import References, can_copy
+from .._libraries import TESTED
+from .references import References, can_copy, is_cached
+
+# Globals and class attributes, each by the id of the namespace and its name: that namespace.
+Variables = dict[tuple[int, str], Mapping[str, object]]
 
 _TRUSTED = frozenset({"torch", "lora_fx", *sys.stdlib_module_names})
 
@@ -63,6 +67,7 @@ class _Reading:
 
     def __init__(self, references: References) -> None:
         self.found: dict[int, str] = {}  # the name of each value, by id
+        self.variables: Variables = {}  # those of the user's own code, set or not
         self.beside_weights: set[str] = set()  # the names in code that also names a weight
         self._references, self._names = references, {"forward", "__call__"}
         self._read: set[CodeType] = set()
@@ -81,6 +86,7 @@ class _Reading:
                 self._read_function(self._pending.pop())
             for cls in self._classes:
                 self._take(vars(cls), self._names, None)
+                self._watch(cls, vars(cls), vars(cls).keys() & self._names)
 
     def _read_function(self, fn: FunctionType) -> None:
         package = fn.__globals__.get("__name__", "").partition(".")[0]
@@ -90,10 +96,20 @@ class _Reading:
             self.beside_weights |= names if "weight" in names else set()
             used = {n: fn.__globals__[n] for n in globals_in(fn.__code__) if n in fn.__globals__}
             self._take(used, names, package)
+            self._watch(fn, fn.__globals__, globals_in(fn.__code__) - vars(builtins).keys())
+
+    def _watch(self, owner: object, space: Mapping[str, object], names: set[str]) -> None:
+        """The variables of the libraries that lora_fx knows hold no layers, and are many."""
+        is_global = isinstance(owner, FunctionType)
+        package = str(space.get("__name__")).partition(".")[0] if is_global else _package(owner)
+        if package not in TESTED:
+            self.variables |= {(id(space if is_global else owner), name): space for name in names}
 
     def _take(self, space: Mapping[str, object], names: set[str], package: str | None) -> None:
         for name in space.keys() & names:
             value = space[name]
+            if package is None and is_cached(value):  # a copy or a twin has entries of its own
+                value = getattr(getattr(value, "fget", value), "__wrapped__", None)
             if id(value) in self.found:
                 continue
             self.found[id(value)] = name
@@ -133,7 +149,7 @@ class Exposure:
         stuck = [value for value in references.objects.values() if not can_copy(type(value))]
         self.holds_weights = bool(weight_holders(references, layers))
         reading = _Reading(references)
-        named = reading.found
+        named, self.variables = reading.found, reading.variables
         starts = {key: f"the global or class attribute {name!r}" for key, name in named.items()}
         starts |= {id(value): f"a {type(value).__name__} on the model" for value in stuck}
         self.ways: list[str] = []
@@ -142,6 +158,6 @@ class Exposure:
                 found = starts.keys() & references.leading_to([id(layer)], copyable=False)
                 self.ways += [f"{path!r} is reached through {starts[key]}" for key in found]
         classes = [value for value in references.objects.values() if issubclass(type(value), type)]
-        is_custom = any(issubclass(cast(type, cls), torch.autograd.Function) for cls in classes)
+        is_custom = any(issubclass(cls, torch.autograd.Function) for cls in classes)
         # The names of the layers whose weight the model may hand to a custom autograd function.
-        self.handed_on = frozenset(reading.beside_weights if is_custom else ())
+        self.given_to_custom_functions = frozenset(reading.beside_weights if is_custom else ())

@@ -23,7 +23,16 @@ from .fit import require_fit
 from .libraries import LIBRARIES
 from .pipelines import as_module
 from .targets import ALL_LINEAR, Targets, layer_targets, matching
-from .tree import Modules, ends_with, is_under, join, own_state, owner, unwrap, walk
+from .tree import (
+    Modules,
+    join,
+    names_for,
+    own_state,
+    owner,
+    prefixes,
+    unwrap,
+    walk,
+)
 from .values import placement, replacement, tied_to, values_of, where_they_run
 
 T = TypeVar("T")
@@ -155,7 +164,8 @@ def _per_key(keys: list[str], what: str, value: T | Mapping[str, T], default: T)
         return dict.fromkeys(keys, value)
     matching(dict.fromkeys(keys), [suffix for suffix in value if suffix != "*"], what)
     rest = value.get("*", default)
-    return {k: next((v for s, v in value.items() if ends_with(k, s)), rest) for k in keys}
+    named = names_for(keys, value)
+    return {key: value[named[key]] if key in named else rest for key in keys}
 
 
 def _scale(alpha: float | None, rank: int, rslora: bool) -> float:
@@ -219,10 +229,10 @@ def _replacements(
 ) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     holders: dict[tuple[int, str | None], str] = {}
-    seen: set[tuple[int, str]] = set()
+    seen, roots, adapted = set[tuple[int, str]](), set(whole), set(layers)
     for path, module in modules.items():
-        root = next((root for root in whole if is_under(path, root)), None)
-        has_bias = bias == "all" or (bias == "lora_only" and path in layers)
+        root = next((root for root in prefixes(path) if root in roots), None)
+        has_bias = bias == "all" or (bias == "lora_only" and path in adapted)
         for name, tensor in own_state(module).items():
             key, trained = join(path, name), isinstance(tensor, nn.Parameter)
             wanted = root is not None or (has_bias and name == "bias" and trained)

@@ -3,19 +3,18 @@
 import copy
 from collections.abc import Callable
 from types import MethodType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
 from .._layers.quantizer import QUANTIZERS
 from .._torch.modules import STANDARD, RunningNorm
 from .._torch.tensors import same_class_parameter
-from .copies import Copier
+from .copies import Copier, shallow
 from .libraries import LIBRARIES
-from .references import References
+from .references import SCALARS, References
 
 M = TypeVar("M", bound=nn.Module)
-_SCALARS = (int, float, str, type(None))
 
 
 def owned_copy(model: M, requires_grad: Callable[[nn.Parameter], bool]) -> M:
@@ -29,23 +28,35 @@ def copy_with_methods(
     """Also the copy's bound methods of modules, as in `self.step = self.fc.forward`."""
     modules = list(model.modules())
     parameters = {id(p): p for m in modules for p in m._parameters.values() if p is not None}
-    twins: dict[int, object] = {k: _parameter(p, requires_grad(p)) for k, p in parameters.items()}
-    leading = References([model]).leading_to([*map(id, modules), *twins], copyable=True)
-    copier, settings = Copier(leading, dict(twins)), dict[int, object]()
-    root = copier(model)
+    twins: dict[int, Any] = {k: _parameter(p, requires_grad(p)) for k, p in parameters.items()}
+    copies = twins | {id(module): shallow(module) for module in modules}
+    others = []  # the attributes that need more than a look-up, which are few
     for module in modules:
-        state = vars(copier(module))
+        state = vars(copies[id(module)])
         for name, value in state.items():
-            if isinstance(value, _SCALARS):
+            if name in ("_modules", "_parameters"):
+                state[name] = type(value)({key: copies.get(id(x)) for key, x in value.items()})
+            elif type(value) in SCALARS:
                 continue
-            if name in STANDARD and isinstance(value, (dict, set)):
-                state[name] = value.copy()
-            elif type(value) in (dict, set, list) and value is vars(module)[name]:
-                state[name] = copy.copy(value)
-            elif name not in STANDARD and any(each.is_settings(name, value) for each in LIBRARIES):
-                state[name] = copy.deepcopy(value, settings)
-        if isinstance(module, RunningNorm):
-            state["_buffers"].update({k: b.clone() for k, b in module.named_buffers(recurse=False)})
+            elif name in STANDARD and not value:
+                state[name] = type(value)()
+            else:
+                others.append((state, name, value))
+    references = References([value for _, _, value in others], ends=lambda x: id(x) in copies)
+    copier, settings = (
+        Copier(references.leading_to(copies, copyable=True), copies),
+        dict[int, object](),
+    )
+    for state, name, value in others:
+        if (twin := copier(value)) is not value:
+            state[name] = twin
+        elif name in STANDARD or type(value) in (dict, set, list):
+            state[name] = copy.copy(value)
+        elif any(library.is_settings(name, value) for library in LIBRARIES):
+            state[name] = copy.deepcopy(value, settings)
+    for norm in [copies[id(module)] for module in modules if isinstance(module, RunningNorm)]:
+        norm._buffers.update({k: b.clone() for k, b in norm.named_buffers(recurse=False)})
+    root: M = copies[id(model)]
     for twin in filter(vars, twins.values()):  # a quantized parameter may point back at its layer
         vars(twin).update({name: copier.follow(value) for name, value in vars(twin).items()})
     for library in LIBRARIES:

@@ -18,6 +18,10 @@ class Placement:
         """Whether objects of this class manage a model's tensors, and so must never be copied."""
         return False
 
+    def is_stateful_wrapper(self, cls: type) -> bool:
+        """Whether a module of this class wraps one child, and keeps records about its modules."""
+        return False
+
     # Reading a model's tensors.
 
     def execution_device(self, module: nn.Module) -> torch.device | None:
@@ -61,10 +65,6 @@ class Placement:
         """If the library has wrapped this module's forward: the attribute with the real one."""
         return None
 
-    def stand_in(self, wrapper: nn.Module, inside: Callable[[], nn.Module]) -> nn.Module | None:
-        """For a wrapper whose state must stay in one place: a module that acts for it."""
-        return None
-
     def before_call(self, model: nn.Module) -> Callable[[], None] | None:
         """Runs before each eager call, on or off. What it returns runs after the call."""
         return None
@@ -75,4 +75,5 @@ PLACEMENTS: list[Placement] = []  # filled by _integrations/__init__.py
 
 def is_spread(model: nn.Module) -> bool:
     """Whether every rank must take part in reading this model."""
-    return any(p.is_sharded(module) for module in model.modules() for p in PLACEMENTS)
+    modules = list(model.modules())
+    return any(any(map(placement.is_sharded, modules)) for placement in PLACEMENTS)

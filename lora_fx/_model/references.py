@@ -11,7 +11,8 @@ import logging
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from types import (
     BuiltinMethodType,
     CellType,
@@ -24,6 +25,7 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -38,8 +40,10 @@ class Bookkeeping:
 
 
 _NEVER_ON_THE_WAY = (Bookkeeping, type, ModuleType, FrameType, CodeType, Tensor, logging.Logger)
+_CACHED = type(functools.cache(len))
+SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 CONTAINERS = (dict, list, set, deque, tuple, frozenset)
-_REBUILT = (MethodType, BuiltinMethodType, FunctionType, CellType, MappingProxyType, weakref.ref)
+REBUILT = (MethodType, BuiltinMethodType, FunctionType, CellType, MappingProxyType, weakref.ref)
 
 
 @class_constant
@@ -48,7 +52,23 @@ def caches_of(cls: type) -> tuple[str, ...]:
 
 
 @class_constant
-def _is_dead_end(cls: type) -> bool:
+def holds_only_its_child(cls: type) -> bool:
+    """A wrapper's other references to modules are its own records, and must stay as they are."""
+    return any(placement.is_stateful_wrapper(cls) for placement in PLACEMENTS)
+
+
+def cached_methods(cls: type) -> dict[str, object]:
+    """The methods and properties of a class that have a `functools.cache` or an `lru_cache`."""
+    members = {name: x for parent in reversed(cls.__mro__) for name, x in vars(parent).items()}
+    return {name: x for name, x in members.items() if is_cached(x)}
+
+
+def is_cached(member: object) -> bool:
+    return isinstance(member.fget if isinstance(member, property) else member, _CACHED)
+
+
+@class_constant
+def is_dead_end(cls: type) -> bool:
     return (
         issubclass(cls, _NEVER_ON_THE_WAY)
         or is_compiler_state(cls)
@@ -63,7 +83,7 @@ def can_copy(cls: type) -> bool:
         return True
     if hasattr(cls, "__del__") or issubclass(cls, threading.Thread):
         return False  # a second owner would release what the first still uses
-    if cls in (*_REBUILT, *weakref.ProxyTypes):
+    if cls in (*REBUILT, *weakref.ProxyTypes):
         return True
     if issubclass(cls, (*CONTAINERS, functools.partial, SimpleNamespace)):
         return True
@@ -102,18 +122,27 @@ def held_by(value: object) -> Iterable[object]:
     if isinstance(value, weakref.ref):
         return (weakref.ref.__call__(value),)
     if isinstance(value, nn.Module):
-        caches = caches_of(cls)
-        state = vars(value).items()  # most of it is tables of hooks, and most of those are empty
-        return [v for k, v in state if (k not in STANDARD or v) and k not in caches]
+        if holds_only_its_child(cls):
+            return (value._modules,)
+        state, caches = vars(value).copy(), caches_of(cls)
+        if hasattr(cls, "_lora_fx_real"):  # a twin, whose own attributes hide the real module's
+            state.update(value._lora_fx_own, _lora_fx_real=value._lora_fx_real)  # type: ignore[arg-type]
+        # Most of it is tables of hooks, and most of those are empty.
+        return [v for k, v in state.items() if (k not in STANDARD or v) and k not in caches]
+    if cls.__dictoffset__:  # Python makes the dict when first asked, which changes the referents
+        with suppress(AttributeError):
+            object.__getattribute__(value, "__dict__")
     return gc.get_referents(value)
 
 
 class References:
     """Who holds whom, among all that can be reached from some starting points."""
 
-    def __init__(self, starts: Iterable[object], ends: Collection[int] = ()) -> None:
-        """The search does not go on through the objects whose ids are in `ends`."""
-        self.objects: dict[int, object] = {}
+    def __init__(
+        self, starts: Iterable[object], ends: Callable[[object], bool] | None = None
+    ) -> None:
+        """The search does not go on through the objects for which `ends` is true."""
+        self.objects: dict[int, Any] = {}
         self._holders: dict[int, list[int]] = defaultdict(list)
         self._ends = ends
         self.add(starts)
@@ -126,7 +155,7 @@ class References:
             if key in self.objects:
                 continue
             self.objects[key] = value
-            if key in self._ends or _is_dead_end(type(value)):
+            if is_dead_end(type(value)) or (self._ends is not None and self._ends(value)):
                 continue
             # Python does not track an object that cannot hold others, such as a vocabulary.
             for held in filter(gc.is_tracked, held_by(value)):
@@ -150,5 +179,7 @@ class References:
 
 
 def leads_to(start: object, target: object) -> bool:
-    found = References([start], {id(target)}).leading_to([id(target)], copyable=True)
+    found = References([start], lambda value: value is target).leading_to(
+        [id(target)], copyable=True
+    )
     return id(start) in found

@@ -13,7 +13,7 @@ from .._errors import OptionError, TargetError, suggest
 from .._layers.rules import rule_of
 from .._routing.spans import FIRST, FOLDED, SCATTERED, SECOND, UNKNOWN
 from .libraries import LIBRARIES
-from .tree import Modules, ends_with
+from .tree import Modules, ends_with, names_for, suffixes
 
 RowAxis = int | Mapping[str, int] | None
 
@@ -28,12 +28,11 @@ def row_arrangements(modules: Modules, row_axis: RowAxis) -> dict[str, str]:
     """How each module's input is arranged. `row_axis` is what the caller declares."""
     declared = _declared(modules, row_axis)
     known = {p: how for each in LIBRARIES for p, how in each.row_arrangements(modules).items()}
-    arrangements: dict[str, str] = {}
+    named, arrangements = names_for(modules, declared), dict[str, str]()
     nearest: dict[str, str | None] = {}  # the key of the declaration that holds for each path
     for path, module in modules.items():
         above = path.rpartition(".")[0]
-        named = [key for key in declared if ends_with(path, key)]
-        key = nearest[path] = named[0] if named else nearest.get(above)
+        key = nearest[path] = named.get(path, nearest.get(above))
         told = None if key is None else declared[key]
         parent, how = modules[above] if path else None, known.get(path, UNKNOWN)
         if how == SCATTERED and told is None:
@@ -82,9 +81,10 @@ def _declared(modules: Modules, row_axis: RowAxis) -> dict[str, str]:
     if row_axis is None:
         return {}
     axes = row_axis if isinstance(row_axis, Mapping) else {"": row_axis}
+    endings = {suffix for path in modules for suffix in suffixes(path)}
     for suffix, axis in axes.items():
         if type(axis) is not int or axis not in (0, 1):
             raise OptionError(f"row_axis must be 0, 1, or a mapping of names to those: {axis!r}")
-        if not any(ends_with(path, suffix) for path in modules):
+        if suffix not in endings:
             raise TargetError(f"row_axis names {suffix!r}, no module{suggest(suffix, modules)}")
     return {suffix: SECOND if axis else FOLDED for suffix, axis in axes.items()}

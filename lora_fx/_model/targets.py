@@ -11,7 +11,7 @@ from .._layers.quantized import is_quantized_layer
 from .._layers.rules import Rule, rule_of
 from .bypass import foreign_wrapper
 from .libraries import LIBRARIES
-from .tree import Modules, ends_with, is_under, join, unwrap
+from .tree import Modules, is_under_any, join, names_for, suffixes, unwrap
 
 Targets = str | Iterable[str] | re.Pattern[str] | Callable[[str, nn.Module], bool]
 ALL_LINEAR = "all-linear"
@@ -41,13 +41,13 @@ def matching(candidates: Mapping[str, object], targets: Targets | None, what: st
     if not all(isinstance(name, str) for name in names):
         raise OptionError(f"{what} must be names, an re.Pattern or a predicate, got {targets!r}")
     _require_each(candidates, [str(name) for name in names], what)
-    return [path for path in candidates if any(ends_with(path, str(name)) for name in names)]
+    return list(names_for(candidates, map(str, names)))
 
 
 def _require_each(candidates: Mapping[str, object], names: Sequence[str], what: str) -> None:
-    missing = []
+    missing, endings = [], {suffix for path in candidates for suffix in suffixes(path)}
     for name in names:
-        if not any(ends_with(path, name) for path in candidates):
+        if name not in endings:
             depth = name.count(".") + 1
             known = [".".join(path.split(".")[-depth:]) for path in candidates]
             hint = "; compile a regular expression first" if re.search(r"[*|\\]", name) else ""
@@ -69,8 +69,8 @@ def layer_targets(
     for path in list(paths):
         if isinstance(modules[path], nn.MultiheadAttention):
             paths.append(join(path, "out_proj"))
-    roots = [*matching(modules, exclude, "exclude"), *full]
-    dropped = {id(m) for path, m in modules.items() if any(is_under(path, r) for r in roots)}
+    roots = {*matching(modules, exclude, "exclude"), *full}
+    dropped = {id(m) for path, m in modules.items() if is_under_any(path, roots)}
     _warn_of(modules, [path for path in passed_over if id(modules[path]) not in dropped])
     first: dict[int, str] = {}
     for path in paths:
@@ -106,10 +106,10 @@ def _all_linear(modules: Modules) -> tuple[list[str], list[str]]:
     """The linear layers below the heads, and the quantized layers there that have no rule."""
     found = [head for m in modules.values() for library in LIBRARIES for head in library.heads(m)]
     ends = {id(unwrap(head)) for head in found if isinstance(head, nn.Module)}
-    heads = [path for path, module in modules.items() if id(module) in ends]
+    heads = {path for path, module in modules.items() if id(module) in ends}
     taken, passed_over = [], []
     for path, module in modules.items():
-        if any(is_under(path, head) for head in heads):
+        if is_under_any(path, heads):
             continue
         if (rule := rule_of(module)) is None:
             if is_quantized_layer(module) and not hasattr(module, "num_embeddings"):

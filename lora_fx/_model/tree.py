@@ -1,6 +1,6 @@
 """Paths in a module tree. torch's wrappers (compiled, sharded, checkpointed) have no name there."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Set
 
 from torch import Tensor, nn
 
@@ -31,8 +31,9 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def plain_class(module: nn.Module) -> type[nn.Module]:
-    """The module's class, without what `lx.bind` has mixed into it."""
-    return getattr(type(module), "_lora_fx_class", type(module))
+    """The module's class, without what `lx.bind` or a view has mixed into it."""
+    cls = type(module)
+    return getattr(cls, "_lora_fx_class", getattr(cls, "_lora_fx_of", cls))
 
 
 def is_bound(model: nn.Module) -> bool:
@@ -59,6 +60,29 @@ def ends_with(path: str, suffix: str) -> bool:
 
 def is_under(path: str, root: str) -> bool:
     return not root or path == root or path.startswith(f"{root}.")
+
+
+def suffixes(path: str) -> list[str]:
+    """The path, and each ending of it that starts after a dot."""
+    names = path.split(".")
+    return [".".join(names[i:]) for i in range(len(names))]
+
+
+def prefixes(path: str) -> list[str]:
+    """The paths from the root's, which is "", down to this one."""
+    names = path.split(".")
+    return [".".join(names[:i]) for i in range(len(names) + 1)]
+
+
+def is_under_any(path: str, roots: Set[str]) -> bool:
+    return bool(roots) and not roots.isdisjoint(prefixes(path))
+
+
+def names_for(paths: Iterable[str], names: Iterable[str]) -> dict[str, str]:
+    """For each path that ends in one of the names: the first such name."""
+    order = {name: place for place, name in enumerate(dict.fromkeys(names))}
+    found = {path: order.keys() & suffixes(path) for path in (paths if order else ())}
+    return {path: min(own, key=order.__getitem__) for path, own in found.items() if own}
 
 
 def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

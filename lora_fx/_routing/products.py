@@ -1,14 +1,13 @@
 """`product`: the low-rank product of ungathered factors, with every fast form behind it."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._layers.lowrank import Down, adapted_linear, low_rank
+from .._layers.lowrank import Down, low_rank
 from .._layers.matmul import cast, project, select
 from .._torch.tensors import in_function_transform
 from .._value.entries import Factors
@@ -18,18 +17,11 @@ from .kernels import dispatch, operators
 from .sorting import into_blocks
 
 
-class Linear(NamedTuple):
-    """A plain layer that has not run yet, so that `product` may choose the order of the two."""
-
-    weight: Tensor
-    bias: Tensor | None
-
-
 def product(
     x: Tensor,
     f: Factors,
     choice: Choice | None = None,
-    onto: Tensor | Linear | None = None,
+    onto: Tensor | None = None,
     *,
     down: Down | None = None,
     dtype: torch.dtype | None = None,
@@ -42,8 +34,7 @@ def product(
         f: One adapter's factors, or a bank's with their slot axis. Only `a`, `b`, `scale` and
             `compute_dtype` are read, and a bank's `scale` may be one value for all slots.
         choice: The slots, switches and strengths. Layers that share one also share its sorting.
-        onto: The base's output, which is kept as it is where a span is off. A `Linear` goes only
-            with one adapter, no `choice` and no `compute_dtype`.
+        onto: The base's output, which is kept as it is where a span is off.
         down: Applies `a` to `x`, for a layer where that is not a plain matrix product.
         dtype: What to compute in if `f` does not say: by default that of `onto`, or else of `x`.
         spare: Whether nothing else holds `onto`, so that it may be overwritten.
@@ -51,8 +42,6 @@ def product(
     Returns:
         (..., out), in the dtype of `onto` if there is one.
     """
-    if isinstance(onto, Linear):
-        return adapted_linear(x, f, onto.weight, onto.bias)
     if choice is not None and down is None and x.device.type == dispatch.DEVICE_TYPE:
         arithmetic = f.compute_dtype or dtype or (x if onto is None else onto).dtype
         if dispatch.takes(x, f, choice, onto, arithmetic, product):

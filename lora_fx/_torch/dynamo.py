@@ -1,24 +1,49 @@
 """Steering Dynamo: what starts a graph, and attributes that exist only while it traces."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import FunctionType
-from typing import TYPE_CHECKING, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.variables import BaseListVariable, TensorVariable
-from torch._higher_order_ops import invoke_subgraph
 
-if TYPE_CHECKING:
-    from torch._dynamo.output_graph import OutputGraph
-    from torch._dynamo.variables import VariableTracker
+from .._libraries import refuse_release
+from .private import MISSING, at_trace_time, private
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Variable = Any  # Dynamo's stand-in for a value of the traced code
 
-_frames = torch._C._dynamo.eval_frame
-_MUTATION_KINDS = getattr(torch._dynamo.side_effects, "AttrMutationKind", None)  # from torch 2.13
+_frames = "torch._C:_dynamo.eval_frame"
+_Action, _Strategy = private(f"{_frames}._FrameAction"), private(f"{_frames}._FrameExecStrategy")
+_set_strategy = private(f"{_frames}.set_code_exec_strategy")
+_current_callback = private(f"{_frames}.get_eval_frame_callback")
+comptime = private("torch._dynamo.comptime:comptime")
+_TensorVariable = private("torch._dynamo.variables:TensorVariable")
+_ListVariable = private("torch._dynamo.variables:BaseListVariable")
+_invoke_subgraph = private("torch._higher_order_ops:invoke_subgraph")
+_MUTATION_KINDS = private("torch._dynamo.side_effects:AttrMutationKind", since="2.13")
 _REGION_REUSE = [f"{verb}_reuse_entry{by}" for verb in ("add", "find") for by in ("", "_by_key")]
+for _name in _REGION_REUSE:
+    private(f"torch._guards:InvokeSubgraphCache.{_name}", since="2.13")
+
+
+def require_known_dynamo() -> None:
+    """Eager mode needs none of Dynamo's names, so only a compiled call asks for them.
+
+    Dynamo takes an error in traced code for a graph break, and the eager code that it runs instead
+    comes here again. If that code cannot tell that it is compiled, the error leaves the trace.
+    """
+    if MISSING:
+        (_refuse_in_trace if _current_callback is None else _refuse)()
+
+
+def _refuse() -> None:
+    refuse_release("torch", "Compiling with an adapter", f"it has no {MISSING[0]}")
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _refuse_in_trace() -> None:
+    _refuse()
 
 
 def never_a_graph(*, callees: bool) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -29,9 +54,9 @@ def never_a_graph(*, callees: bool) -> Callable[[Callable[P, R]], Callable[P, R]
     """
 
     def mark(fn: Callable[P, R]) -> Callable[P, R]:
-        action = _frames._FrameAction
-        below = action.SKIP if callees else action.DEFAULT
-        _frames.set_code_exec_strategy(fn.__code__, _frames._FrameExecStrategy(action.SKIP, below))
+        if None not in (_Action, _Strategy, _set_strategy):
+            below = _Action.SKIP if callees else _Action.DEFAULT
+            _set_strategy(fn.__code__, _Strategy(_Action.SKIP, below))
         return fn
 
     return mark
@@ -40,26 +65,22 @@ def never_a_graph(*, callees: bool) -> Callable[[Callable[P, R]], Callable[P, R]
 @never_a_graph(callees=False)
 def dynamo_is_watching() -> bool:
     """Whether this eager code runs inside `torch.compile`, as it does after a graph break."""
-    return _frames.get_eval_frame_callback() is not None
+    return _current_callback is not None and _current_callback() is not None
 
 
 def uncompiled(value: object) -> object | None:
     """What `torch.compile` was given, if `value` is a function that it returned."""
     if not isinstance(value, FunctionType) or value.__code__.co_name != "compile_wrapper":
         return None
-    return cast(object, vars(value).get("_torchdynamo_orig_callable"))
-
-
-def is_innermost_mode(mode: torch.overrides.TorchFunctionMode) -> bool:
-    return torch.overrides._get_current_function_mode() is mode
+    return vars(value).get("_torchdynamo_orig_callable")
 
 
 class Trace:
     """Our notes on one trace. They live on Dynamo's record of it, and so end with it."""
 
-    def __init__(self, output: "OutputGraph") -> None:
+    def __init__(self, output: Any) -> None:
         self.output = output
-        self.overlays: list[list[tuple[VariableTracker, str, object, object]]] = []
+        self.overlays: list[list[tuple[Variable, str, Variable, Variable]]] = []
         self.notes: dict[str, object] = {}
 
     def has_met(self, value: object) -> bool:
@@ -76,11 +97,9 @@ class Trace:
         return any("autograd.Function" in str(tracer.source_target) for tracer in tracers)
 
 
-def _trace_of(context: ComptimeContext) -> tuple[Trace, dict[str, "VariableTracker"]]:
-    """The notes, and the local variables of the function that called `comptime`."""
-    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    state = vars(frame.output)
-    return state.setdefault("_lora_fx", Trace(frame.output)), frame.symbolic_locals
+def _trace_of(frame: Any) -> Trace:
+    trace: Trace = vars(frame.output).setdefault("_lora_fx", Trace(frame.output))
+    return trace
 
 
 # Dynamo keeps a traced `setattr` in a table, answers later reads from there, and replays the table
@@ -98,15 +117,14 @@ def begin_overlay() -> None:
     comptime(_begin)
 
 
-def overlay(target: object, values: Mapping[str, object]) -> None:
+def overlay(target: object, names: tuple[str, ...], values: tuple[object, ...]) -> None:
     """Give `target` these attributes in Dynamo's picture of it, until the group ends."""
-    if "forward" in values and _MUTATION_KINDS is None:
+    if _MUTATION_KINDS is None and "forward" in names:
         # torch 2.11 goes straight to the class's forward unless the module seems to have hooks.
         # This table only holds flags by hook id, so an entry for no hook changes nothing else.
         flags = getattr(target, "_forward_hooks_with_kwargs") or {-1: True}  # noqa: B009
-        values = {**values, "_forward_hooks_with_kwargs": flags}
-    for name, value in values.items():  # noqa: B007  # `_set` reads these
-        comptime(_set)
+        names, values = (*names, "_forward_hooks_with_kwargs"), (*values, flags)
+    comptime(_set)
 
 
 def end_overlay() -> None:
@@ -118,8 +136,9 @@ def forget_new_tensors(target: object) -> None:
     comptime(_forget)
 
 
-def _begin(context: ComptimeContext) -> None:
-    trace, _ = _trace_of(context)
+@at_trace_time
+def _begin(frame: Any) -> None:
+    trace = _trace_of(frame)
     trace.overlays.append([])
     _nested_regions(trace).update(dict.fromkeys(_REGION_REUSE, lambda *_, **__: None))
 
@@ -132,31 +151,29 @@ def _nested_regions(trace: Trace) -> dict[str, object]:
     Reuse is therefore off while there are overlays. Alike blocks are still compiled once.
     """
     caches = trace.output.tracing_context.hop_dispatch_set_cache
-    return vars(caches.get_cache(invoke_subgraph))
+    return vars(caches.get_cache(_invoke_subgraph))
 
 
-def _set(context: ComptimeContext) -> None:
-    trace, local = _trace_of(context)
-    target, name, value = (
-        local["target"].realize(),
-        local["name"].as_python_constant(),
-        local["value"],
-    )
-    effects = trace.output.side_effects
+@at_trace_time
+def _set(frame: Any) -> None:
+    trace, local = _trace_of(frame), frame.symbolic_locals
+    target, effects = local["target"].realize(), trace.output.side_effects
     stored = effects.store_attr_mutations.setdefault(target, {})
-    trace.overlays[-1].append((target, name, value, stored.get(name)))
-    stored[name] = value  # not `store_attr`, which refuses inside a checkpoint
-    if (kinds := _MUTATION_KINDS) is not None:
-        # A module call looks for `forward` in the instance dict alone, and else runs the class's.
-        kind = kinds.INSTANCE_DICT if name == "forward" else kinds.GENERIC_SETATTR
-        vars(effects)["attr_mutation_kinds"].setdefault(target, {})[name] = kind
+    for name, value in zip(local["names"].as_python_constant(), local["values"].items, strict=True):
+        trace.overlays[-1].append((target, name, value, stored.get(name)))
+        stored[name] = value  # not `store_attr`, which refuses inside a checkpoint
+        if (kinds := _MUTATION_KINDS) is not None:
+            # A module call looks for `forward` in the instance dict alone, else runs the class's.
+            kind = kinds.INSTANCE_DICT if name == "forward" else kinds.GENERIC_SETATTR
+            effects.attr_mutation_kinds.setdefault(target, {})[name] = kind
 
 
-def _end(context: ComptimeContext) -> None:
-    trace, _ = _trace_of(context)
+@at_trace_time
+def _end(frame: Any) -> None:
+    trace = _trace_of(frame)
     table = trace.output.side_effects.store_attr_mutations
     for target, name, value, before in reversed(trace.overlays.pop()):
-        stored = cast(dict[str, object], table.get(target, {}))
+        stored = table.get(target, {})
         if stored.get(name) is not value:  # the model has since stored a value of its own
             continue
         stored[name] = before
@@ -168,44 +185,51 @@ def _end(context: ComptimeContext) -> None:
         del _nested_regions(trace)[name]
 
 
-def _forget(context: ComptimeContext) -> None:
-    trace, local = _trace_of(context)
+@at_trace_time
+def _forget(frame: Any) -> None:
+    trace, local = _trace_of(frame), frame.symbolic_locals
     stored = trace.output.side_effects.store_attr_mutations.get(local["target"].realize(), {})
-    for name in [k for k, v in stored.items() if isinstance(v, (TensorVariable, BaseListVariable))]:
+    for name in [k for k, v in stored.items() if isinstance(v, (_TensorVariable, _ListVariable))]:
         del stored[name]
 
 
-def note_while_tracing(name: str) -> None:
-    """Set this one of the trace's notes. It leaves nothing in the graph."""
+def note_reached() -> None:
+    """Note that an adapted layer has run. Unlike a store, this is allowed inside a checkpoint."""
     comptime(_note)
 
 
-def _note(context: ComptimeContext) -> None:
-    trace, local = _trace_of(context)
-    trace.notes[local["name"].as_python_constant()] = True
+@at_trace_time
+def _note(frame: Any) -> None:
+    _trace_of(frame).notes["reached"] = True
 
 
-_answer: list[str | None] = [None]  # Dynamo traces one frame at a time, under a lock
+_answer: list[Any] = [None]  # Dynamo traces one frame at a time, under a lock
 
 
-def ask_while_tracing(question: Callable[[Trace, R], str | None], about: R) -> str | None:
-    """Run `question` now, in plain Python, on the real object behind `about`.
+def ask_while_tracing(question: Callable[..., R], *about: object) -> R:
+    """Run `question(trace, *about)` now, in plain Python, on the real objects behind `about`.
 
     It runs once for each trace and leaves nothing in the graph, so it costs later calls nothing.
-    No guard covers what it reads.
+    No guard covers what it reads. The answer is made of strings, numbers and tuples. A function
+    that the traced code itself has made has no real object yet, and is passed as None.
     """
     comptime(_ask)
-    answer: str | None = _last_answer()
+    answer: R = _last_answer()
     return answer
 
 
-def _ask(context: ComptimeContext) -> None:
-    trace, local = _trace_of(context)
-    about = local["about"].realize()
-    real = about.as_python_constant() if about.is_python_constant() else vars(about)["value"]
-    _answer[0] = local["question"].realize().as_python_constant()(trace, real)
+@at_trace_time
+def _ask(frame: Any) -> None:
+    question, about = frame.symbolic_locals["question"], frame.symbolic_locals["about"].items
+    _answer[0] = _real(question)(_trace_of(frame), *map(_real, about))
+
+
+def _real(variable: Variable) -> Any:
+    variable = variable.realize()
+    is_constant = variable.is_python_constant()
+    return variable.as_python_constant() if is_constant else vars(variable).get("value")
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _last_answer() -> str | None:
+def _last_answer() -> Any:
     return _answer[0]

@@ -25,6 +25,18 @@ WRAPPERS = dict(
 COMPILED_CALL = "_compiled_call_impl"
 # The attributes that every module has: its tables of tensors, children and hooks, and a few flags.
 STANDARD = frozenset(vars(nn.Module()))
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# The hooks that `register_module_forward_hook` and its kin give to every module.
+GLOBAL_HOOKS = [
+    hooks
+    for name, hooks in vars(nn.modules.module).items()
+    if name.startswith("_global_") and name.endswith("_hooks")
+]
+
+
+def has_class_of_its_own(cls: type) -> bool:
+    """Whether torch made this class for one module: a parametrized one, or a traced one."""
+    return cls.__module__.startswith(("torch.nn.utils.parametrize", "torch.fx."))
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

@@ -1,11 +1,15 @@
 """Telling Dynamo that what it has found on a module is new in each call."""
 
 import dataclasses
+from typing import Any
 
 import torch
-from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.source import NNModuleSource
-from torch._guards import ChainedSource, Source
+
+from .dynamo import comptime
+from .private import at_trace_time, private
+
+_ModuleSource = private("torch._dynamo.source:NNModuleSource")
+_ChainedSource = private("torch._guards:ChainedSource")
 
 
 def treat_as_argument(holder: object) -> None:
@@ -21,16 +25,16 @@ def treat_as_argument(holder: object) -> None:
         comptime(_forget_modules)
 
 
-def _forget_modules(context: ComptimeContext) -> None:
-    holder = context.get_local("holder")._i_will_not_complain_if_bc_breaks_VariableTracker()
-    holder = holder.realize()
+@at_trace_time
+def _forget_modules(frame: Any) -> None:
+    holder = frame.symbolic_locals["holder"].realize()
     if holder.source is not None:
         holder.source = _without_modules(holder.source)
 
 
-def _without_modules(source: Source) -> Source:
+def _without_modules(source: Any) -> Any:
     """The same way to the same object, less the notes that say which steps of it are modules."""
-    if not isinstance(source, ChainedSource):
+    if not isinstance(source, _ChainedSource):
         return source
     base = _without_modules(source.base)
-    return base if isinstance(source, NNModuleSource) else dataclasses.replace(source, base=base)
+    return base if isinstance(source, _ModuleSource) else dataclasses.replace(source, base=base)

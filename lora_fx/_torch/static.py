@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
-from torch._dynamo.utils import get_static_address_type
-from torch._inductor import config as inductor
+
+from .private import MISSING, private
+
+_static_kind = private("torch._dynamo.utils:get_static_address_type")
+_mark_static = private("torch._dynamo:mark_static_address")
+_inductor = private("torch._inductor.config")
 
 
 def keep_static(tensors: Sequence[Tensor]) -> None:
@@ -15,10 +18,10 @@ def keep_static(tensors: Sequence[Tensor]) -> None:
     Inductor's `freezing` turns static inputs into constants, which would miss later writes, so
     while that is on the marks are taken off. A call that has nothing to change is cheap.
     """
-    if (get_static_address_type(tensors[0]) is None) == bool(inductor.freezing):
+    if MISSING or (_static_kind(tensors[0]) is None) == bool(_inductor.freezing):
         return
     for tensor in tensors:
-        if inductor.freezing:
+        if _inductor.freezing:
             vars(tensor).pop("_dynamo_static_input_type", None)
         else:
-            torch._dynamo.mark_static_address(tensor, guard=False)
+            _mark_static(tensor, guard=False)

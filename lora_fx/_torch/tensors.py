@@ -68,3 +68,16 @@ def in_dead_checkpoint() -> bool:
             inputs = frame.f_locals["args"]  # the outermost checkpoint decides
         frame = frame.f_back
     return inputs is not None and not any(getattr(x, "requires_grad", False) for x in inputs)
+
+
+def innermost_mode() -> object:
+    """The `TorchFunctionMode` that was entered last, or None."""
+    return torch.overrides._get_current_function_mode()
+
+
+def push_mode(mode: torch.overrides.TorchFunctionMode) -> None:
+    torch.overrides._push_mode(mode)
+
+
+def pop_mode() -> None:
+    torch.overrides._pop_mode()

@@ -99,8 +99,9 @@ E = TypeVar("E", bound=Entry)
 # As JSON, for each entry: its path, its kind, the fields that are tensors, and the other fields'
 # values. Being one string, a whole layout costs Dynamo one guard.
 Layout = str
-Outline = tuple[tuple[str, str, tuple[str, ...], tuple[tuple[str, object], ...]], ...]
+Outline = tuple[tuple[str, str, tuple[str, ...], tuple[tuple[str, Any], ...]], ...]
 
+_BARE = ("a", "b", "scale")  # with these, the one option is the dropout
 _KINDS: dict[str, Callable[..., Entry]] = {
     "Factors": Factors,
     "Replacement": Replacement,
@@ -169,6 +170,11 @@ def pack(entries: Mapping[str, Entry]) -> tuple[Layout, tuple[Tensor, ...]]:
 def unpack(layout: Layout, tensors: Iterable[Tensor]) -> dict[str, Entry]:
     entries, flat, start = {}, tuple(tensors), 0
     for path, kind, names, options in outline(layout):
+        if names == _BARE and len(options) == 1:  # most entries, in a quarter of the steps
+            a, b, scale = flat[start : start + 3]
+            entries[path] = Factors(a, b, scale, None, None, options[0][1])
+            start += 3
+            continue
         fields = dict(options)
         for name in names:
             fields[name] = flat[start]

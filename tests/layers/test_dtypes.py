@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lora_fx as lx
-from lora_fx._routing.products import Linear, product
+from lora_fx._layers.lowrank import adapted_linear
 from lora_fx.testing import assert_near, randomized
 from tests.helpers.scalars import P, chain, compiled, one
 
@@ -100,4 +100,4 @@ def test_cuda_autocast_does_not_widen_the_output(tokens, factors, monkeypatch):
             assert torch.addcmul(x, x, scale).dtype == torch.float32
             assert lx.functional(layer)(adapter, x).dtype == torch.bfloat16
             # A fake weight takes the general path above, so the tuned one is called by name.
-            assert product(x, adapter[""], None, Linear(layer.weight, None)).dtype == torch.bfloat16
+            assert adapted_linear(x, adapter[""], layer.weight, None).dtype == torch.bfloat16

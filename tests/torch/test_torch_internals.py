@@ -69,7 +69,7 @@ def test_an_overlay_is_seen_by_every_path_and_then_is_gone():
     def call(x):
         try:
             dynamo.begin_overlay()
-            dynamo.overlay(layer, {"forward": lambda x: 5 * x, "weight": 7 * x})
+            dynamo.overlay(layer, ("forward", "weight"), (lambda x: 5 * x, 7 * x))
             inside = others[0](x), others[0].weight
         finally:
             dynamo.end_overlay()

@@ -10,7 +10,6 @@ import textwrap
 import threading
 import warnings
 import weakref
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import MethodType, ModuleType, SimpleNamespace
 from unittest import mock
@@ -21,12 +20,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.checkpoint import checkpoint
 
 import lora_fx as lx
-from lora_fx._call import audit, survey
 from lora_fx.testing import assert_near, randomized
 from tests.helpers import reach
+from tests.helpers.counting import counting
 from tests.helpers.reach import FIRST_STEPS, FOLLOWED, HIDDEN, VISIBLE, WAYS, Box, Reaching
 from tests.helpers.scalars import P, Q, Wrapper, chain, compiled, grads, one, unit
 
@@ -166,22 +166,6 @@ def test_a_weight_that_was_taken_beforehand(hold, backend, entry):
     with pytest.raises(lx.UnsupportedError, match="'fc' ran in place"):
         (torch.compile(run, backend=backend) if backend else run)(one())
     assert (lx.merge(model, P("fc"))(one()).item(), model(one()).item()) == (3, 1)
-
-
-@contextlib.contextmanager
-def counting():
-    """How many surveys and audits there have been. A mock would keep references to the model."""
-    counts = Counter()
-
-    def counted(cls):
-        return lambda *args: counts.update([cls]) or cls(*args)
-
-    kinds = survey.Survey, audit.Audit
-    with (
-        mock.patch.object(survey, "Survey", counted(kinds[0])),
-        mock.patch.object(survey, "Audit", counted(kinds[1])),
-    ):
-        yield lambda: (counts[kinds[0]], counts[kinds[1]])
 
 
 @pytest.mark.parametrize("entry", ENTRIES[:2])
@@ -540,3 +524,102 @@ def test_dropping_a_view_does_not_finalize_the_model():
 def _empty_table():
     yield
     reach.TABLE.clear()
+
+
+# Ways that appear after the first call.
+
+HEAD, HEADS = None, []
+
+
+@pytest.mark.parametrize("entry", ENTRIES[:2])
+@pytest.mark.parametrize("how", ["global", "global hook", "closure"])
+def test_a_hook_that_is_added_later_to_a_module_that_leads_to_no_layer(how, entry):
+    model = Wrapper(lambda m, x: m.norm(x) + 0 * m.head(x), norm=nn.Identity(), head=unit())
+    run = adapted(entry, model, P("head"))
+    target, head = (run.norm, model.head) if entry == "bind" else (model.norm, model.head)
+    assert [run(one()).item() for _ in range(2)] == [1, 1]
+    if how == "closure":
+        head = run.head if entry == "bind" else head
+        target.register_forward_hook(lambda _, __, y: head(y))
+        assert run(one()).item() == 3
+        return
+    register = (
+        register_module_forward_hook if how == "global hook" else target.register_forward_hook
+    )
+    with (
+        mock.patch.dict(LAYERS, head=head),
+        register(lambda m, _, y: LAYERS["head"](y) if isinstance(m, nn.Identity) else y),
+    ):
+        for _ in range(2):
+            with pytest.raises(lx.UnsupportedError, match="'head' ran in place"):
+                run(one())
+    assert run(one()).item() == 1
+
+
+@pytest.mark.parametrize("name", ["HEAD", "HEADS"])
+def test_a_global_that_comes_to_hold_a_layer(name):
+    model = Wrapper(lambda m, x: [HEAD or torch.clone, *HEADS][-1](m.fc(x)), fc=unit())
+    forward = lx.functional(model)
+    assert [forward(P("fc"), one()).item() for _ in range(2)] == [3, 3]
+    HEADS.extend([model.fc] if name == "HEADS" else [])
+    with (
+        mock.patch.dict(globals(), HEAD=model.fc if name == "HEAD" else None),
+        pytest.raises(lx.UnsupportedError, match="'fc' ran in place"),
+    ):
+        forward(P("fc"), one())
+    HEADS.clear()
+
+
+@pytest.mark.parametrize("entry", ENTRIES[:2])
+@pytest.mark.parametrize("wrap", [lambda layer: layer, lambda layer: Box(layer).run])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_reference_that_moves(order, wrap, entry):
+    model = Wrapper(lambda m, x: functools.reduce(lambda y, f: f(y), m.active, m.a(x)))
+    model.a, model.b, p = unit(), unit(), P("a", "b")
+    vars(model).update([("active", []), ("waiting", [wrap(model.b)])][::order])
+    run = adapted(entry, model, p)
+    keeper = run if entry == "bind" else model
+    assert [run(one()).item() for _ in range(2)] == [3, 3]
+    keeper.active.append(keeper.waiting.pop())
+    y = run(one())
+    y.backward()
+    assert (y.item(), trained(run, p)) == (9, [6, 3, 6, 3])
+
+
+class Teacher(Box):
+    def predict(self, x):
+        return LAYERS["base"](x)
+
+
+class Student(nn.Sequential):
+    def forward(self, x, teacher):
+        return torch.cat([self[0](x), teacher(x)])
+
+
+TEACHERS = {
+    "module": lambda base: base[0],
+    "lambda": lambda base: lambda x: base[0](x),
+    "weight": lambda base: lambda x: F.linear(x, base[0].weight),
+    "global": lambda _: lambda x: LAYERS["base"](x),
+    "partial": lambda base: functools.partial(reach.call, base[0]),
+    "method": lambda _: Teacher(None).predict,
+}
+
+
+@pytest.mark.parametrize("backend", [None, "eager"])
+@pytest.mark.parametrize("entry", ENTRIES[:2])
+@pytest.mark.parametrize("how", TEACHERS)
+def test_a_teacher_among_the_arguments_runs_the_base(how, entry, backend):
+    model = Student(unit())
+    run, teacher = adapted(entry, model, P()), TEACHERS[how](model)
+    with mock.patch.dict(LAYERS, base=model[0]):
+        y = (torch.compile(run, backend=backend) if backend else run)(one(), teacher)
+    assert y.flatten().tolist() == [3, 1]
+
+
+def test_a_callback_excuses_no_bypass_in_the_model_that_it_calls():
+    block = Wrapper(lambda m, x: LAYERS["fc"](x), fc=unit())
+    model = nn.Sequential(block)
+    model.forward = MethodType(lambda m, x, apply: apply(m[0], x), model)
+    with mock.patch.dict(LAYERS, fc=block.fc), pytest.raises(lx.UnsupportedError, match="'0.fc'"):
+        lx.functional(model)(P("0.fc"), one(), lambda module, x: module(x))

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..._bind.bound import Bound
-from ..._bind.call import OUTER
+from ..._bind.bound_call import OUTER
 from ..._bind.saving import warn_of_unsaved
 from ..._distributed.gather import gather
 from ..._errors import FileError, MismatchError, listing

@@ -1,5 +1,6 @@
 """Where the layers of transformers' own models keep the batch's rows and tokens."""
 
+import functools
 import inspect
 import re
 from collections.abc import Mapping
@@ -65,7 +66,10 @@ class _Part(NamedTuple):
 
 def known_rows(modules: Mapping[str, nn.Module]) -> dict[str, str]:
     parts = _parts(modules)
-    return {path: _arrangement(path, modules[path], part) for path, part in parts.items()}
+    return {
+        path: _arrangement(path, isinstance(modules[path], nn.Embedding), part.family, part.tower)
+        for path, part in parts.items()
+    }
 
 
 def known_tokens(modules: Mapping[str, nn.Module]) -> dict[str, str]:
@@ -102,8 +106,9 @@ def _parts(modules: Mapping[str, nn.Module]) -> dict[str, _Part]:
 
 def _is_stock(module: nn.Module) -> bool:
     """Whether this is one of the library's models, with the forward that it came with."""
-    is_stock = str(plain_class(module).forward.__module__).startswith("transformers.")
-    return as_pretrained(module) is not None and is_stock
+    return as_pretrained(module) is not None and str(
+        plain_class(module).forward.__module__
+    ).startswith("transformers.")
 
 
 def _whole(config: "PreTrainedConfig") -> _Part:
@@ -125,20 +130,20 @@ def _part_below(part: _Part, name: str, module: nn.Module) -> _Part:
     return part._replace(decoder=False) if name == "encoder" else part
 
 
-def _arrangement(path: str, module: nn.Module, part: _Part) -> str:
-    family = part.family
+@functools.lru_cache(maxsize=1 << 16)  # each `lx.bind` asks again, and the patterns are slow
+def _arrangement(path: str, is_embedding: bool, family: str, is_tower: bool) -> str:
     if _NO_ROWS.search(path):
         return SHUFFLED_OR_SHARED
     if _TIME_FIRST.match(family):
         return UNKNOWN
     if family in _REPEATED and path.endswith(_REPEATED[family]):
         return UNKNOWN
-    if part.tower or (family in _UNEVEN and _UNEVEN[family].search(path)):
+    if is_tower or (family in _UNEVEN and _UNEVEN[family].search(path)):
         return SCATTERED
     if _ON_ALL_LAYERS.search(path):
         return UNKNOWN
     if _FOLDED.search(path) or (family == "opt" and path.endswith(_FOLDED_IN_OPT)):
         return FOLDED
-    if isinstance(module, nn.Embedding) and not _ID_OF_ROW.search(path):
+    if is_embedding and not _ID_OF_ROW.search(path):
         return FIRST_OR_POSITIONS
     return FIRST

@@ -1,4 +1,4 @@
-"""A call may take over the view of the call before it, but never after a change."""
+"""A call sees the model as it is now, however it has changed since the last one."""
 
 import gc
 import pickle
@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lora_fx as lx
-from lora_fx._call.view import View
 from lora_fx.testing import assert_near, randomized
 
 entries = pytest.mark.parametrize("bind", [False, True])
@@ -52,28 +51,6 @@ def setup(bind):
         return bound, adapter, bound
     forward = lx.functional(model)
     return model, adapter, lambda x: forward(adapter, x)
-
-
-def views_built(call, times):
-    built, build = [], View.__init__
-
-    def counting(*args):  # a mock would keep its arguments, and references to layers are counted
-        built.append(None)
-        build(*args)
-
-    with mock.patch.object(View, "__init__", counting):
-        for _ in range(times):
-            call(torch.ones(3))
-    return len(built)
-
-
-@entries
-def test_calls_that_repeat_share_a_view(bind):
-    _, _, call = setup(bind)
-    assert views_built(call, 2) == 2  # the first is audited
-    assert views_built(call, 5) == 0
-    with torch.enable_grad():
-        assert views_built(call, 2) == 2
 
 
 def swap(block):
@@ -136,16 +113,20 @@ def test_a_bound_model_sees_its_new_tensors_and_its_dropout():
     assert_near(bound(x), lx.merge(bound)(x))
 
 
-def test_a_bypass_that_is_added_later_is_still_refused():
+def test_a_layer_that_stops_running_has_the_next_call_audited():
+    """The code does not show this global, so the first call that uses it is not noticed."""
+
     class Wandering(Block):
         def forward(self, x):
             return (globals().get("ELSE" + "WHERE") or self.first)(x) + self.second(x)
 
     model = Wandering().requires_grad_(False)
     forward, adapter = lx.functional(model), randomized(lx.init(model))
-    assert views_built(lambda x: forward(adapter, x), 4) == 2
-    with mock.patch.dict(globals(), ELSEWHERE=model.first), pytest.raises(lx.UnsupportedError):
+    forward(adapter, torch.ones(3)), forward(adapter, torch.ones(3))
+    with mock.patch.dict(globals(), ELSEWHERE=model.first):
         forward(adapter, torch.ones(3))
+        with pytest.raises(lx.UnsupportedError, match="'first' ran in place"):
+            forward(adapter, torch.ones(3))
 
 
 def test_threads_with_their_own_adapters():
@@ -166,7 +147,7 @@ def test_it_keeps_no_adapter_and_no_bound_model_alive():
     forward, adapter = lx.functional(model), lx.init(model)
     bound = lx.bind(model, lx.init(model))
     for _ in range(2):
-        views_built(lambda x: forward(adapter, x), 3), views_built(bound, 3)  # noqa: F821
+        forward(adapter, x), bound(x)
         gc.collect()
     assert_near(pickle.loads(pickle.dumps(bound))(x), bound(x))
     bound(x), bound(x)
@@ -178,12 +159,3 @@ def test_it_keeps_no_adapter_and_no_bound_model_alive():
         assert [tensor() for tensor in tensors] == [None, None]
     finally:
         gc.enable()
-
-
-def test_a_change_that_another_thread_makes_while_the_view_is_built_is_seen_next_time():
-    model, x = nn.Sequential(Block()).requires_grad_(False), torch.randn(2, 3)
-    adapter, forward = randomized(lx.init(model)), lx.functional(model)
-    forward(adapter, x)  # the audited call, which keeps nothing
-    with mock.patch("lora_fx._call.survey.can_keep", side_effect=lambda _: model.eval()):
-        forward(adapter, x)
-    assert_near(forward(adapter, x), lx.merge(model, adapter)(x))

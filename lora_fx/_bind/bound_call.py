@@ -4,17 +4,18 @@ import functools
 import threading
 from collections.abc import Callable
 from types import MethodType
-from typing import Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, TypeGuard, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from .._call.call import ADAPTED, Call, Target, make_layer
-from .._call.conventions import Args, Kwargs
-from .._call.host import Host
+from .._call.call import Call, make_layer
+from .._call.conventions import Args, Kwargs, Method
+from .._call.eager import Undo, run_then_undo
+from .._call.frozen import FrozenLayer
 from .._call.layer import Layer
-from .._call.lazy import Adapted
 from .._call.routing import is_off, make_route
+from .._call.targets import Keys
 from .._errors import UnsupportedError
 from .._model.tree import SLOTS, Modules, locate, unwrap
 from .._routing.route import Route
@@ -40,25 +41,24 @@ class _Outer(threading.local):
     def __init__(self) -> None:
         self.switches: dict[int, bool | Tensor] = {}
 
-    @never_a_graph(callees=False)
-    def with_switch(
-        self,
-        binding: Binding,
-        enabled: bool | Tensor,
-        run: Callable[..., R],
-        /,
-        *args: object,
-        **kwargs: object,
-    ) -> R:
-        before = self.switches
-        self.switches = {**before, id(binding): enabled}
-        try:
-            return run(*args, **kwargs)
-        finally:
-            self.switches = before
-
 
 OUTER = _Outer()
+
+
+@never_a_graph(callees=False)
+def with_switch(
+    binding: Binding, enabled: bool | Tensor, function: Method, /, *args: Any, **kwargs: Any
+) -> Any:
+    return run_then_undo(_switched, id(binding), enabled, function, args, kwargs)
+
+
+@never_a_graph(callees=False)
+def _switched(
+    undo: Undo, key: int, enabled: bool | Tensor, function: Method, args: Args, kwargs: Kwargs
+) -> Any:
+    undo.append(functools.partial(setattr, OUTER, "switches", OUTER.switches))
+    OUTER.switches = {**OUTER.switches, key: enabled}
+    return function(*args, **kwargs)
 
 
 class BoundCall(Call):
@@ -87,8 +87,7 @@ class BoundCall(Call):
                 module, selection, enabled, inputs, wants_gradients=training, generating=generating
             )
         self.model, self.plan, self.route, self.entries = module, binding.plan, route, {}
-        self.binding, self.path, self.keys, self.is_sharded = binding, path, below, False
-        self.owner = module
+        self.binding, self.path, self.keys = binding, path, below
         if isinstance(enabled, Tensor):
             self._require_base_statistics()
 
@@ -115,58 +114,62 @@ class BoundCall(Call):
             elif not same:
                 raise UnsupportedError(message)
 
-    def targets(self, extra: tuple[str, ...] = ()) -> list[Target]:
-        return super().targets(extra if self.route is not None else tuple(self._statistics()))
+    def attributes(self) -> dict[str, dict[str, object]]:
+        """A call that is off takes the base's statistics: copies, as training writes to them."""
+        found: dict[str, dict[str, object]] = {}
+        for path, saved in self._statistics().items() if self.route is None else ():
+            if (norm := locate(self.model, path)) is not None:
+                real = {name: value for name, value in saved.items() if not value.is_meta}
+                found[path] = {
+                    n: value.to(getattr(norm, n), copy=True) for n, value in real.items()
+                }
+        return found
 
-    def attributes(self, target: Target) -> dict[str, object]:
-        attributes: dict[str, object] = {ADAPTED: True}
-        if self.route is None and self.binding.statistics:
-            for name, saved in self._statistics().get(target.path, {}).items():
-                if not saved.is_meta:  # a copy, as a call in training mode writes to it
-                    attributes[name] = saved.to(getattr(target.module, name), copy=True)
-        return attributes
-
-    def layer(self, target: Target, base: nn.Module) -> Adapted | None:
+    def layer(self, base: nn.Module, path: str, keys: Keys) -> FrozenLayer | None:
         slots = base._modules.get(SLOTS)
-        if slots is None and target.keys:
-            self.refuse(f"{target.path!r} was replaced after lx.bind; bind the changed model anew")
+        if slots is None and keys:
+            self.refuse(f"{path!r} was replaced after lx.bind; bind the changed model anew")
         if self.route is None:
             return None
         if slots is None:
-            return Layer(base, {}, self.route, self.facts(target))
+            return Layer(base, {}, self.route, self.facts(path))
+        if not self._is_at_hand(slots):
+            return _LateLayer(base, slots, self.route, self.facts(path))
         # Taken now, so that a recomputation meets the tensors that `functional_call` has put there.
-        if (parts := self.parts(target)) is None:
-            return _LateLayer(base, slots, self.route, self.facts(target))
-        return make_layer(base, parts, self.route, self.facts(target))
+        return make_layer(base, slots.resolved(), self.route, self.facts(path))
 
-    def parts(self, target: Target) -> dict[str, Entry] | None:
-        slots = target.module._modules.get(SLOTS)
+    def entry(self, base: nn.Module, key: str) -> Entry | None:
+        slots = base._modules.get(SLOTS)
+        return slots.resolved().get("") if self._is_at_hand(slots) and not slots.replaces else None
+
+    def _is_at_hand(self, slots: nn.Module | None) -> TypeGuard[Slots]:
+        """An offloading library replaces `forward`, and has the tensors only while it runs."""
         if self.is_sharded or not isinstance(slots, Slots):
-            return None
-        # An offloading library replaces `forward`, and has the tensors there only while that runs.
-        is_hooked = has_forward_hooks(slots) or "forward" in slots.__dict__
-        return None if is_hooked else slots.resolved()
+            return False
+        return not has_forward_hooks(slots) and "forward" not in slots.__dict__
 
-    def given_forward(self, module: nn.Module) -> Callable[..., object]:
+    def given_forward(self, module: nn.Module) -> Method:
         return as_given(module.forward)
 
-    def foreign_forward(self, module: nn.Module) -> Callable[..., object]:
-        return functools.partial(OUTER.with_switch, self.binding, False, as_given(module.forward))
+    def foreign_forward(self, module: nn.Module) -> Method:
+        return functools.partial(with_switch, self.binding, False, as_given(module.forward))
 
-    def originals(self) -> Modules:
-        return {} if self.route is None else dict(self.binding.originals.items())
+    def originals(self, paths: list[str]) -> Modules:
+        found = {path: self.binding.originals.get(path) for path in paths if self.route}
+        return {path: module for path, module in found.items() if module is not None}
 
     def check_originals(self, *, before: bool) -> str | None:
         if self.route is None:
             return None
-        return ask_while_tracing(_note_originals if before else _new_original, self.binding)
+        ask = _note_originals if before else _new_original
+        return ask_while_tracing(ask, self.binding)
 
 
-def as_given(forward: Callable[..., object]) -> Callable[..., object]:
+def as_given(forward: Method) -> Method:
     """A forward that was set on a module of a bound model, without the part that enters."""
     if isinstance(forward, MethodType):
         return MethodType(getattr(forward.__func__, "__wrapped__"), forward.__self__)  # noqa: B009
-    return cast(Callable[..., object], getattr(forward, "__wrapped__", forward))
+    return cast(Method, getattr(forward, "__wrapped__", forward))
 
 
 def _originals_met(trace: Trace, binding: Binding) -> set[str]:
@@ -182,15 +185,15 @@ def _new_original(trace: Trace, binding: Binding) -> str | None:
     new = _originals_met(trace, binding) - cast(set[str], trace.notes["originals"])
     if new:  # the graph breaks here, and the eager call that follows has to raise too
         binding.plan.suspected = True
-        binding.plan.surveys.clear()
+        binding.plan.findings.clear()
     return min(new, default=None)
 
 
-def _forward(layer: Layer, /, *args: object, **kwargs: object) -> object:
+def _forward(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
     return layer.forward(*args, **kwargs)
 
 
-class _LateLayer(Host):
+class _LateLayer(FrozenLayer):
     """Calls the slots for its entries each time: a sharding wrapper gathers them only then."""
 
     def __init__(self, base: nn.Module, slots: nn.Module, route: Route, facts: LayerFacts) -> None:
@@ -206,13 +209,13 @@ class _LateLayer(Host):
             parts: dict[str, Entry], /, *args: "P.args", **kwargs: "P.kwargs"
         ) -> R:  # quoted: Dynamo cannot guard them
             layer = make_layer(self.base, parts, self.route, self.facts)
-            layer.share_host(self)
+            layer.stand_for(self)
             return method(layer, *args, **kwargs)
 
         return cast(R, cast(nn.Module, self.base._modules[SLOTS])(use, *args, **kwargs))
 
     @never_a_graph(callees=True)
-    def forward(self, *args: object, **kwargs: object) -> object:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._use(_forward, *args, **kwargs)
 
     def dense(self, name: str) -> Tensor:

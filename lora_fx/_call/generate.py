@@ -1,7 +1,6 @@
 """Following the steps of `generate`, so that each gets the choice for its own rows and tokens."""
 
 import functools
-from collections.abc import Callable
 
 from torch import nn
 
@@ -9,24 +8,14 @@ from .._errors import RowError
 from .._libraries import first
 from .._routing.route import Route
 from .._routing.steps import Steps
-from .._torch.dynamo import never_a_graph
+from .._view.twins import alike, override
 from .conventions import CONVENTIONS, Method, kept_tokens, main_input
 
 
-@never_a_graph(callees=True)
-def follow_steps(model: nn.Module, route: Route | None) -> list[Callable[[], None]]:
-    """Have the view `model` keep a route in step. Returns what undoes that."""
-    if route is None or not route.generating or (wrapper := _wrapper(model, route)) is None:
-        return []
-    (name, method), state = wrapper, vars(model)
-    before = {key: value for key, value in state.items() if key == name}
-    state[name] = method
-
-    def undo() -> None:
-        del state[name]
-        state.update(before)
-
-    return [undo]
+def follow_steps(twin: nn.Module, route: Route) -> None:
+    """Have the model's twin keep the route in step."""
+    if (wrapper := _wrapper(alike(twin), route)) is not None:
+        override(twin, *wrapper)
 
 
 def _wrapper(model: nn.Module, route: Route) -> tuple[str, Method] | None:

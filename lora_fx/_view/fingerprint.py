@@ -1,0 +1,85 @@
+"""`Fingerprint`: a quick look at a model, which says whether it has to be searched again."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence, Set
+from itertools import chain
+from operator import itemgetter
+from types import FunctionType
+
+from torch import nn
+
+from .._model.exposure import Variables
+from .._model.references import CONTAINERS, SCALARS, held_by, holds_only_its_child, is_dead_end
+from .._torch.modules import GLOBAL_HOOKS, HOOK_TABLES, STANDARD
+from .twins import Twin
+
+MOST_OBJECTS = 1000  # that are looked at behind one attribute, nearest first
+Link = tuple[int, str, object]  # the id of a holder, an attribute's name or "", and what is held
+_HOOKS = itemgetter(*HOOK_TABLES)
+
+
+class Fingerprint:
+    """It leaves out numbers and tensors, so what a forward counts or stores does not change it.
+
+    Attributes:
+        links: Who holds which module, or which of the objects that lead to an adapted layer.
+        code: The functions' code, and the ids of the classes and Parameters, that the model holds.
+    """
+
+    def __init__(
+        self, modules: Sequence[nn.Module], variables: Variables, leading: Set[int]
+    ) -> None:
+        states = list(map(vars, modules))
+        children = self._children = list(map(itemgetter("_modules"), states))
+        self.links: list[object] = [
+            *map(len, children),
+            *chain.from_iterable(children),
+            *map(id, chain.from_iterable(map(dict.values, children))),
+        ]
+        classes = set(map(type, modules))
+        self.code: set[object] = set(map(id, classes))
+        wrappers = set(filter(holds_only_its_child, classes))
+        found: list[Link] = []
+        for module, state in zip(modules, states, strict=True):
+            if any(_HOOKS(state)):
+                found += [(id(module), name, state[name]) for name in HOOK_TABLES if state[name]]
+            for name in () if type(module) in wrappers else state.keys() - STANDARD:
+                if type(value := state.get(name)) not in SCALARS:
+                    found.append((id(module), name, value))
+        found += [(0, name, space.get(name)) for (_, name), space in variables.items()]
+        found += [(0, "", hooks) for hooks in GLOBAL_HOOKS if hooks]
+        self._values = list({id(value): value for _, _, value in found}.values())
+        held = set()
+        for holder, name, value in reachable(found):
+            cls = type(value)
+            if id(value) in leading or issubclass(cls, nn.Module):
+                held.add((holder, name, id(value)))
+            if isinstance(value, FunctionType):
+                self.code.add(value.__code__)
+            elif issubclass(cls, nn.Parameter):
+                self.code.add(id(value))
+            elif not is_dead_end(cls):
+                self.code.add(id(cls))
+        self.links.append(held)
+
+    def places(self) -> list[object]:
+        """Where a twin may have been stored since: in what was looked into, or as a child."""
+        now = list(chain.from_iterable(map(dict.values, self._children)))
+        has_twins = any(issubclass(cls, Twin) for cls in set(map(type, now)))
+        return [*self._values, *(now if has_twins else ())]
+
+
+def reachable(starts: Iterable[Link]) -> list[Link]:
+    """The starts and what they hold, as far as the first modules."""
+    found, seen = [], set()
+    for start in starts:
+        pending, most = deque([start]), len(found) + MOST_OBJECTS
+        while pending and len(found) < most:
+            found.append(link := pending.popleft())
+            value, cls = link[2], type(link[2])
+            if id(value) in seen or issubclass(cls, nn.Module) or is_dead_end(cls):
+                continue
+            seen.add(id(value))
+            if not isinstance(value, CONTAINERS) or len(value) <= MOST_OBJECTS:
+                pending += [(id(value), "", x) for x in held_by(value) if type(x) not in SCALARS]
+    return found
