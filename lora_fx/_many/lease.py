@@ -3,20 +3,31 @@
 import threading
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 
 from .._errors import LoraError, UnsupportedError
 from .._value.selection import Selection
+from .bank import Bank
 from .residents import Version
-
-if TYPE_CHECKING:
-    from .pool import Pool
 
 
 class LeaseTimeoutError(LoraError, TimeoutError):
     """A lease did not get its slots in time."""
+
+
+class Lender(Protocol):
+    """What a lease needs of its pool. The methods are called with the lock `_changed` held."""
+
+    bank: Bank
+    _changed: threading.Condition
+    _in_blocks: set["Lease"]
+
+    def _advance(self) -> None: ...
+    def _end(self, lease: "Lease", reason: BaseException) -> None: ...
+    def _expire(self, lease: "Lease") -> None: ...
+    def _untangle(self, lease: "Lease") -> bool: ...
 
 
 class Lease:
@@ -42,7 +53,7 @@ class Lease:
     """
 
     def __init__(
-        self, pool: "Pool", names: list[str | None], shape: tuple[int, ...], timeout: float | None
+        self, pool: Lender, names: list[str | None], shape: tuple[int, ...], timeout: float | None
     ) -> None:
         self._pool, self._asked, self._shape, self._timeout = pool, names, shape, timeout
         self._names = [name for name in dict.fromkeys(names) if name is not None]
