@@ -9,12 +9,12 @@ from typing import Any, Concatenate, ParamSpec, TypeGuard, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from .._call.arguments import is_off, make_route
 from .._call.call import Call, make_layer
 from .._call.conventions import Args, Kwargs, Method
 from .._call.eager import Undo, run_then_undo
 from .._call.frozen import FrozenLayer
 from .._call.layer import Layer
-from .._call.routing import is_off, make_route
 from .._call.targets import Keys
 from .._errors import UnsupportedError
 from .._model.tree import SLOTS, Modules, locate, unwrap

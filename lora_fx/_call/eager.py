@@ -18,13 +18,13 @@ from .._view.fingerprint import Fingerprint
 from .._view.survey import Survey
 from .._view.twins import Twin, alike, override
 from .._view.view import View
+from .arguments import refusing_forward
 from .call import Call, refuse_second_adapter, require_no_bypass, warn_unreached
 from .conventions import CONVENTIONS, Args, Kwargs, Method
 from .frozen import FrozenLayer
 from .generate import follow_steps
 from .layer import Layer, refuse_tensor_parallel, require_gradient_path
 from .plan import Findings
-from .steering import refusing_forward
 from .targets import find_targets, modules_along
 
 Undo = list[Callable[[], None]]  # what has to be done when a call ends. Each may be done twice

@@ -19,12 +19,12 @@ from .._torch.dynamo import never_a_graph
 from .._value.adapter import Adapter
 from .._value.entries import unpack, untied
 from .._value.selection import Selection, Value, require_value
+from .arguments import is_off, make_route
 from .call import Call
 from .conventions import Args, Kwargs, Method
 from .engine import run, run_base
 from .plan import Plan
 from .requirements import require_averaged_gradients, require_independent_rows
-from .routing import is_off, make_route
 
 
 class Functional(nn.Module):

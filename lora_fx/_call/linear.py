@@ -31,6 +31,11 @@ def is_bare(f: Entry | None, base: nn.Module, stacked: bool) -> TypeGuard[Factor
     return fits and f.compute_dtype is None
 
 
+def has_plain_tensors(base: nn.Module) -> bool:
+    """A sharding or offloading library may change this from one call to the next."""
+    return type(base._parameters.get("weight")) is nn.Parameter and "bias" in base._parameters
+
+
 class LinearLayer(Layer):
     kind, names, replaces = Kind(Rule(), is_stock=True), ("weight",), False
 
@@ -42,16 +47,16 @@ class LinearLayer(Layer):
     @never_a_graph(callees=True)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._enter_forward()
+        base: Any = self.base
         f: Any = self.parts[""]
-        tensors, route = self.base._parameters, self.route
-        weight = tensors.get("weight")
-        is_plain = type(weight) is nn.Parameter and "bias" in tensors and self.foreign is None
-        if not is_plain or kwargs or len(args) != 1 or has_dropout(self.base, f):
+        is_plain = self.foreign is None and has_plain_tensors(base) and not has_dropout(base, f)
+        if not is_plain or kwargs or len(args) != 1:
             return self._run(args, kwargs)
-        x = args[0]
+        x, route = args[0], self.route
+        weight, bias = base._parameters["weight"], base._parameters["bias"]
         if route.choice is None:
-            return adapted_linear(x, f, weight, tensors["bias"])  # type: ignore[arg-type]
-        y = F.linear(x, weight, tensors["bias"])  # type: ignore[arg-type]
+            return adapted_linear(x, f, weight, bias)
+        y = F.linear(x, weight, bias)
         spans = None if route.extent is None else self._spans(x)
         if spans is None or spans.are_first_axis_of(x):
             return product(x, f, self._choice(), y, spare=True)

@@ -22,13 +22,13 @@ from .._model.tree import locate, plain_class, walk
 from .._routing.beside import has_dropout
 from .._torch.dynamo import Trace, ask_while_tracing, forget_new_tensors, overlay
 from .._view.audit import refuse_bypass
+from .arguments import refusing_forward
 from .call import Call, refuse_second_adapter, require_no_bypass, warn_unreached
 from .conventions import Args, Kwargs
 from .frozen import FrozenLayer, is_linear_class
 from .lazy import LazyTensor, traced_lazy
-from .linear import is_bare, traced_forward
+from .linear import has_plain_tensors, is_bare, traced_forward
 from .plan import Plan
-from .steering import refusing_forward
 from .targets import Keys, Outline, find_targets, modules_along
 
 ADAPTED = "_lora_fx_adapted"  # an attribute that an overlay gives to each of a call's targets
@@ -56,10 +56,8 @@ def overlay_layers(call: Call, args: Args, kwargs: Kwargs) -> list[FrozenLayer]:
         module = modules[number]
         f = call.entry(module, key) if is_single and key is not None else None
         if is_bare(f, module, False) and not has_dropout(module, f):
-            general, weight = (
-                partial(_layer, call, module, path, keys),
-                empty.as_subclass(LazyTensor),
-            )
+            general = partial(_layer, call, module, path, keys)
+            weight = empty.as_subclass(LazyTensor)
             weight.source, weight.is_linked = (general, "weight"), not wants_gradients
             overlay(module, _USUAL, (True, partial(traced_forward, module, f, general), weight))
         elif (layer := call.layer(module, path, keys)) is not None:
@@ -173,13 +171,10 @@ def _outline(
     needing_values = tuple(path for _, path, _ in targets if path.rpartition(".")[2] in names)
     modules, usual = modules_along(model, steps), []
     for number, path, parts in targets:
-        module, key = modules[number], dict(parts).get("")
-        is_usual = (
-            len(parts) == 1 and is_linear_class(type(module)) and "bias" in module._parameters
-        )
-        is_usual = is_usual and type(module._parameters.get("weight")) is nn.Parameter
+        module = modules[number]
+        is_usual = is_linear_class(type(module)) and has_plain_tensors(module)
         is_usual = is_usual and "forward" not in vars(module) and path not in needing_values
-        usual.append(key if is_usual else None)
+        usual.append(dict(parts).get("") if is_usual and len(parts) == 1 else None)
     return outline, tuple(usual), needing_values
 
 

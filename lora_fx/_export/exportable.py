@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from .._call.conventions import Args, Kwargs
 from .._call.functional import functional
-from .._call.routing import require_in_range
 from .._distributed.gather import gather
 from .._errors import MismatchError, OptionError, listing
 from .._model.row_axes import RowAxis
+from .._routing.choosing import require_in_range
 from .._value.adapter import Adapter, assemble
 from .._value.entries import tensor_names, without_gains
 from .._value.origin import Origin

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._call.routing import require_in_range
 from .._errors import OptionError, RowError, UnsupportedError, suggest
 from .._model.init import init
 from .._model.pipelines import as_module
 from .._model.targets import ALL_LINEAR, Targets
+from .._routing.choosing import require_in_range
 from .._torch.static import keep_static
 from .._torch.tensors import assert_in_graph, is_transformed
 from .._value.adapter import Adapter

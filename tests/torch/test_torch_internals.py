@@ -160,3 +160,50 @@ def test_the_kernels_of_embedding_bag_give_sums_and_dot_products():
     torch.testing.assert_close(bags.bag_sums(table, rows, starts, weights), sums)
     dots = (table[rows] * vectors[owners]).sum(1)
     torch.testing.assert_close(bags.bag_dots(table, rows, starts, owners, vectors), dots)
+
+
+DRIFT = """
+import functools, pytest, torch, torch._dynamo.comptime, torch._dynamo.source
+owner, _, name = {name!r}.rpartition(".")
+owner = functools.reduce(getattr, owner.split(".")[1:], torch)
+moved = getattr(owner, name)
+delattr(owner, name)
+import lora_fx as lx
+from tests.helpers.scalars import P, chain, one
+setattr(owner, name, moved)  # torch itself still needs it
+
+forward, bank = lx.functional(chain()), lx.Bank.empty(chain(), slots=1, rank=1)
+bank.set_(0, P())
+for run in (functools.partial(forward, P()), lx.bind(chain(), P())):
+    with pytest.raises(Exception, match=f"it has no .*{{name}}.*tested with torch 2.11") as raised:
+        torch.compile(run, backend="eager")(one())
+    assert raised.type is lx.UnsupportedError or name == "get_eval_frame_callback"
+    assert run(one()).item() == forward(bank.select(0), one()).item() == 3
+"""
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["torch._dynamo.comptime.comptime", "torch._C._dynamo.eval_frame.get_eval_frame_callback"],
+)
+def test_a_name_that_dynamo_lacks_stops_compiling_alone(name):
+    subprocess.run([sys.executable, "-c", DRIFT.format(name=name)], check=True, cwd=PACKAGE.parent)
+
+
+def test_a_record_of_dynamos_that_has_changed_names_the_releases_tested(monkeypatch):
+    monkeypatch.setattr(dynamo, "_nested_regions", lambda trace: trace.output.no_such_cache)
+    with pytest.raises(Exception, match="no_such_cache.*tested with torch 2.11"):
+        compiled(lx.functional(chain()))(P(), one())
+
+
+def test_dynamo_guards_what_makes_a_linear_layer_usual():
+    model = chain()
+    forward = torch.compile(lx.functional(model), backend="eager")
+    assert forward(P(), one()).item() == 3
+    model[0].forward = lambda x: 10 * x
+    assert forward(P(), one()).item() == 12
+    del model[0].forward
+    model[0].bias = nn.Parameter(torch.ones(1))
+    assert forward(P(), one()).item() == 4
+    nn.utils.parametrizations.weight_norm(model[0]).parametrizations.weight.original0.data.mul_(2)
+    assert forward(P(), one()).item() == 5

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._bind.merge import merge
 from ..._bind.saving import bound_in
-from ..._call.routing import is_off
+from ..._call.arguments import is_off
 from ..._errors import RowError
 from ..._libraries import load_integrations
 from ..._model.parts import entries_of_whole

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..._bind.entrance import Entrance
+from ..._call.arguments import is_off
 from ..._call.conventions import main_input
-from ..._call.routing import is_off
 from ..._errors import OptionError, RowError
 from ..._model.tree import is_subclass, unwrap
 from ..._torch.constant import class_constant

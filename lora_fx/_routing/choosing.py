@@ -1,29 +1,14 @@
-"""From the arguments of a call to its `Route`."""
+"""From a selection and a switch, of whatever shapes, to a route with one choice for each span."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._errors import OptionError, RowError
-from .._libraries import first
-from .._routing.choice import Choice
-from .._routing.route import Route
+from .._errors import RowError
 from .._torch.per_call import treat_as_argument
 from .._torch.tensors import assert_in_graph, is_transformed
 from .._value.selection import Selection
-from .conventions import CONVENTIONS, kept_tokens, main_input
-
-
-def is_off(enabled: object) -> bool:
-    """Whether `enabled` is plainly False. Raises unless it is a bool or a bool tensor."""
-    if isinstance(enabled, bool):
-        return not enabled
-    if isinstance(enabled, Tensor) and enabled.dtype == torch.bool and enabled.ndim <= 2:
-        return False
-    got = f"{enabled.dtype} {tuple(enabled.shape)}" if isinstance(enabled, Tensor) else enabled
-    raise OptionError(
-        "enabled must be a bool, or a bool tensor of shape (), (rows,) or (rows, tokens), "
-        f"got {got!r}; for a strength, use lx.scale"
-    )
+from .choice import Choice
+from .route import Route
 
 
 def require_in_range(ids: Tensor, slots: int) -> None:
@@ -35,46 +20,14 @@ def require_in_range(ids: Tensor, slots: int) -> None:
         raise RowError(f"ids must be -1 (the base) or from 0 to {slots - 1}, got {bad}")
 
 
-def make_route(
-    model: nn.Module,
-    selection: Selection | None,
-    enabled: bool | Tensor,
-    inputs: tuple[tuple[object, ...], dict[str, object]],
-    *,
-    wants_gradients: bool,
-    generating: bool,
-) -> Route:
-    """`selection` is None for a single adapter, and `inputs` are the call's args and kwargs."""
-    on = enabled if isinstance(enabled, Tensor) else None
-    steered = first([convention.steer(model, selection, inputs[1]) for convention in CONVENTIONS])
-    selection, strength = steered or (selection, None)
-    route = Route() if selection is None and on is None else _chosen(selection, on)
-    if strength is not None:
-        route.choice = Choice(None, None if route.choice is None else route.choice.on, strength)
-    route.wants_gradients, route.generating = wants_gradients, generating
-    x = None if route.choice is None else main_input(*inputs)
-    if x is not None and route.extent is not None:
-        route.rows_equal_tokens = _check_against(x, route.extent.shape)
-    if route.by_token:
-        kept = kept_tokens(inputs[1])
-        route.kept = lambda: kept
-    if x is not None and x.device.type != "cpu":  # a sharded layer has no device until it runs
-        route.send_to(x.device)
-    return route
-
-
-def _chosen(selection: Selection | None, on: Tensor | None) -> Route:
+def chosen_route(selection: Selection | None, on: Tensor | None) -> Route:
     if selection is None:
         assert on is not None
         on = _squeezed(on, 0)
         return Route(Choice(on=_flat(on, on.shape)), 0, _extent(on.shape, on))
     treat_as_argument(selection)  # a bound model holds it, but is often bound for one request
-    stack, ids, strength, weights = (
-        selection.tensors[0],
-        selection.ids,
-        selection.strength,
-        selection.weights,
-    )
+    stack, ids = selection.tensors[0], selection.ids
+    strength, weights = selection.strength, selection.weights
     slots, members = stack.shape[0], 0 if weights is None else 1
     if ids is None and slots == 1:
         ids = stack.new_zeros((), dtype=torch.long)
@@ -144,7 +97,7 @@ def _extent(shape: tuple[int, ...], like: Tensor) -> Tensor | None:
     return torch.empty(shape, dtype=torch.bool, device=like.device) if shape else None
 
 
-def _check_against(x: Tensor, shape: tuple[int, ...]) -> bool:
+def check_against(x: Tensor, shape: tuple[int, ...]) -> bool:
     """Raise unless the batch can have this shape, and say whether its rows equal its tokens."""
     axes = x.shape[: min(2, max(1, x.ndim - x.is_floating_point()))]
     fits = any(size == shape[0] for size in axes)
