@@ -71,7 +71,7 @@ def bind(model: object, adapter: Value, *, row_axis: RowAxis = None) -> Any:
     entries = {} if adapter is None else unpack(adapter.layout, adapter.tensors)
     require_fit(model, entries, int(isinstance(adapter, Selection)))
 
-    binding = Binding(Plan(model, row_axis), adapter, originals)
+    binding = Binding(Plan(originals, row_axis), adapter, originals)
     outer, kept_methods = copy_with_methods(model, requires_grad=lambda _: False)
     modules = dict(walk(outer))
     # Tells apart models of one class, which should not share a recompile limit.

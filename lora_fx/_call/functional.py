@@ -14,6 +14,7 @@ from .._distributed.gather import gather
 from .._errors import OptionError
 from .._libraries import load_integrations
 from .._model.row_axes import RowAxis
+from .._model.tree import walk
 from .._torch.constant import with_own_code
 from .._torch.dynamo import never_a_graph
 from .._value.adapter import Adapter
@@ -32,7 +33,7 @@ class Functional(nn.Module):
 
     def __init__(self, model: nn.Module, row_axis: RowAxis, synced: bool) -> None:
         super().__init__()
-        self.plan = Plan(model, row_axis)
+        self.plan = Plan(dict(walk(model)), row_axis)
         self.model, self.row_axis, self.synced = model, row_axis, synced
 
     def forward(

@@ -3,12 +3,10 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from torch import nn
-
 from .._layers.quantized import may_need_our_backward
 from .._model.references import Bookkeeping
 from .._model.row_axes import RowAxis, row_arrangements, table_lengths, token_sources
-from .._model.tree import walk
+from .._model.tree import Modules
 from .._torch.constant import class_constant
 from .._torch.modules import BatchNorm
 from .._view.survey import Survey
@@ -31,8 +29,7 @@ class Plan(Bookkeeping):
     warned = False  # whether a call has reached none of its adapter
     steerable: tuple[str, ...] = ()  # the inner modules whose arguments can steer an adapter
 
-    def __init__(self, model: nn.Module, row_axis: RowAxis = None) -> None:
-        modules = dict(walk(model))
+    def __init__(self, modules: Modules, row_axis: RowAxis) -> None:
         paths: dict[int, list[str]] = {}
         for path, module in modules.items():
             paths.setdefault(id(module), []).append(path)

@@ -1,13 +1,15 @@
 """Finding the modules that an adapter's keys name. The result is plain data, for Dynamo to keep."""
 
+from typing import Any
+
 from torch import nn
 
 from .._errors import MismatchError
 from .._model.bypass import can_bypass
-from .._model.tree import wrapped_child
+from .._model.tree import unwrap
 
 # A module's number is its place in the list that `modules_along` makes. The model's is 0.
-Step = tuple[int, str]  # a parent's number, and the name of its child
+Step = tuple[int, str]  # a parent's number, and its child's name or "" for the module it wraps
 # For each part of a module, "" for the module itself or else a tensor's name: the adapter's key.
 Keys = tuple[tuple[str, str], ...]
 Target = tuple[int, str, Keys]  # a module's number, its path and its keys
@@ -18,7 +20,8 @@ Outline = tuple[tuple[Step, ...], tuple[Target, ...], tuple[tuple[int, str, str]
 def modules_along(model: nn.Module, steps: tuple[Step, ...]) -> list[nn.Module]:
     modules = [model]
     for parent, name in steps:
-        modules.append(modules[parent]._modules[name])  # type: ignore[arg-type]
+        above: Any = modules[parent]  # Dynamo has already seen through a compiled wrapper
+        modules.append(above._modules[name] if name else unwrap(above))
     return modules
 
 
@@ -30,27 +33,24 @@ def find_targets(model: nn.Module, keys: tuple[str, ...], extra: tuple[str, ...]
     watched = []
 
     def step(parent: int, name: str) -> int | None:
-        if (child := modules[parent]._modules.get(name)) is None:
+        child = modules[parent]._modules.get(name) if name else unwrap(modules[parent])
+        if child is None:
             return None
         steps.append((parent, name))
         modules.append(child)
-        return unwrapped(len(steps))
-
-    def unwrapped(number: int) -> int | None:
-        inner = wrapped_child(modules[number])
-        return number if inner is None else step(number, inner)
+        return len(steps) if unwrap(child) is child else step(len(steps), "")
 
     def find(path: str) -> int | None:
         if path not in numbers:
             above, _, name = path.rpartition(".")
             parent = find(above)
-            numbers[path] = None if parent is None else step(parent, name)
+            numbers[path] = None if parent is None or not name else step(parent, name)
         return numbers[path]
 
     def parts_of(number: int, path: str) -> dict[str, str]:
         return targets.setdefault(id(modules[number]), (number, path, {}))[2]
 
-    numbers[""] = unwrapped(0)
+    numbers[""] = step(0, "")
     for key in keys:
         path, name = (key, "") if find(key) is not None else key.rpartition(".")[::2]
         above, _, last = path.rpartition(".")

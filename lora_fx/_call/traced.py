@@ -50,17 +50,17 @@ def overlay_layers(call: Call, args: Args, kwargs: Kwargs) -> list[FrozenLayer]:
     for parent, name, path in watched:
         require_no_bypass(modules[parent], name, path)
 
-    replacing, empty = [], torch.empty(0)
+    replacing, empty = [], None if route is None else torch.empty(0)
     is_single = route is not None and route.choice is None
     for (number, path, keys), key in zip(targets, usual, strict=True):
         module = modules[number]
         f = call.entry(module, key) if is_single and key is not None else None
-        if is_bare(f, module, False) and not has_dropout(module, f):
+        if empty is not None and is_bare(f, module, False) and not has_dropout(module, f):
             general = partial(_layer, call, module, path, keys)
             weight = empty.as_subclass(LazyTensor)
             weight.source, weight.is_linked = (general, "weight"), not wants_gradients
             overlay(module, _USUAL, (True, partial(traced_forward, module, f, general), weight))
-        elif (layer := call.layer(module, path, keys)) is not None:
+        elif (layer := call.layer(module, path, keys)) is not None and empty is not None:
             _overlay_layer(call, layer, path, empty, path in needing_values)
             replacing += [layer] if layer.replaces else []
         else:

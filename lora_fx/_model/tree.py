@@ -13,11 +13,6 @@ SLOTS = "lora_fx"  # in a bound model, the child that holds a layer's share of t
 Modules = dict[str, nn.Module]  # by path
 
 
-def wrapped_child(module: nn.Module) -> str | None:
-    """The name under which `module` keeps the module it wraps, if it is a wrapper."""
-    return _wrapped_child(type(module))
-
-
 @class_constant
 def _wrapped_child(cls: type) -> str | None:
     ours = [c.__name__ for c in cls.__mro__ if c.__module__.startswith("torch.")]
@@ -95,7 +90,8 @@ def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
 
 
 def _collect(found: list[tuple[str, nn.Module]], module: nn.Module, path: str) -> None:
-    module = unwrap(module)
+    if _wrapped_child(type(module)) is not None:
+        module = unwrap(module)
     found.append((path, module))
     for name, child in module._modules.items():
         if child is not None and name != SLOTS:
