@@ -66,7 +66,7 @@ def adapted_linear(x: Tensor, f: Factors, weight: Tensor, bias: Tensor | None) -
     """The usual case, tuned: one adapter's bare factors on a plain linear layer."""
     a, b, compiling = f.a, f.b, is_compiling()
     is_one = is_one_token(x, a) if compiling else x.numel() == a.shape[1]
-    scale = f.scale.detach() if f.scale.requires_grad else f.scale
+    scale = f.scale.detach()
     if compiling and not is_one and _merging_pays(x, weight):
         y = apply(_Merged, x, weight, cast(a, x.dtype), cast(b * scale, x.dtype))
         return y if bias is None else y + bias
