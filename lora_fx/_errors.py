@@ -15,102 +15,35 @@ _PARTICULARS = re.compile(r"'[^']*'|\(.*?\)|\d+")
 
 
 class LoraError(ValueError):
-    """Bad input. The message says what was expected, what came, and the way out.
-
-    Example:
-        >>> try:
-        ...     lx.init(nn.Linear(4, 3), rank=0)
-        ... except lx.LoraError as error:
-        ...     print(type(error).__name__)
-        OptionError
-    """
+    """Bad input. The message says what was expected, what came, and the way out."""
 
 
 class OptionError(LoraError):
-    """An argument has the wrong type or value.
-
-    Example:
-        >>> try:
-        ...     lx.init(nn.Linear(4, 3), dropout=2)
-        ... except lx.OptionError as error:
-        ...     print(type(error).__name__)
-        OptionError
-    """
+    """An argument has the wrong type or value."""
 
 
 class TargetError(LoraError):
-    """A target matches no layer, or one that cannot be adapted.
-
-    Example:
-        >>> try:
-        ...     lx.init(nn.Linear(4, 3), "q_proj")
-        ... except lx.TargetError as error:
-        ...     print(type(error).__name__)
-        TargetError
-    """
+    """A target matches no layer, or one that cannot be adapted."""
 
 
 class MismatchError(LoraError):
-    """An adapter does not fit the model, the bank or the other adapters.
-
-    Example:
-        >>> model = nn.Sequential(nn.Linear(4, 3)).requires_grad_(False)
-        >>> try:
-        ...     lx.bind(nn.Sequential(nn.Linear(5, 3)), lx.init(model))
-        ... except lx.MismatchError as error:
-        ...     print(type(error).__name__)
-        MismatchError
-    """
+    """An adapter does not fit the model, the bank or the other adapters."""
 
 
 class RowError(LoraError):
-    """The rows of a batch cannot be matched with their adapters.
-
-    Example:
-        >>> model = nn.Sequential(nn.Linear(4, 3)).requires_grad_(False)
-        >>> try:
-        ...     lx.stack([lx.init(model)]).select([0, 7])
-        ... except lx.RowError as error:
-        ...     print(type(error).__name__)
-        RowError
-    """
+    """The rows of a batch cannot be matched with their adapters."""
 
 
 class FileError(LoraError):
-    """An adapter file cannot be read or written exactly.
-
-    Example:
-        >>> try:
-        ...     lx.load("no-such-folder", nn.Linear(4, 3))
-        ... except lx.FileError as error:
-        ...     print(type(error).__name__)
-        FileError
-    """
+    """An adapter file cannot be read or written exactly."""
 
 
 class UnsupportedError(LoraError):
-    """The request has no exact answer, or needs a package that is not installed.
-
-    Example:
-        >>> model = nn.Sequential(nn.Linear(4, 3)).requires_grad_(False)
-        >>> try:
-        ...     lx.scale(lx.init(model, dora=True), 0.5)
-        ... except lx.UnsupportedError as error:
-        ...     print(type(error).__name__)
-        UnsupportedError
-    """
+    """The request has no exact answer, or needs a package that is not installed."""
 
 
 class LoraWarning(UserWarning):
-    """The call worked, but probably not as intended.
-
-    Example:
-        >>> import warnings
-        >>> with warnings.catch_warnings(record=True, action="always") as caught:
-        ...     adapter = lx.init(nn.Linear(4, 3))  # the base is not frozen
-        >>> caught[0].category.__name__
-        'LoraWarning'
-    """
+    """The call worked, but probably not as intended."""
 
 
 def printable(text: str) -> str:

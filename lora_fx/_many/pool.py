@@ -142,11 +142,6 @@ class Pool:
         Args:
             name: A name of the source's, or a new one.
             adapter: Its values are copied, so it may go on training.
-
-        Example:
-            >>> layer = nn.Linear(4, 3).requires_grad_(False)
-            >>> pool = lx.Pool(lx.Bank.empty(layer, slots=2, rank=8), {})
-            >>> pool.update("legal", lx.init(layer))
         """
         if not isinstance(name, str):
             raise OptionError(f"a name must be a string, got {name!r:.200}")

@@ -106,25 +106,14 @@ class Adapter(Mapping[str, Entry]):
         return self.origin.compression_error
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """The trained tensors, named like "layers.0.q_proj.a". Scales and buffers are left out.
-
-        Example:
-            >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
-            >>> [name for name, _ in adapter.named_parameters()]
-            ['0.a', '0.b']
-        """
+        """The trained tensors, named like "layers.0.q_proj.a". Scales and buffers are left out."""
         for path, entry in self._entries.items():
             for field, tensor in tensors_of(entry).items():
                 if is_trained(entry, field):
                     yield (f"{path}.{field}" if path else field), tensor
 
     def parameters(self) -> Iterator[Tensor]:
-        """The trained tensors, for an optimizer.
-
-        Example:
-            >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
-            >>> optimizer = torch.optim.AdamW(adapter.parameters())
-        """
+        """The trained tensors, for an optimizer."""
         for _, tensor in self.named_parameters():
             yield tensor
 
@@ -177,11 +166,6 @@ class Adapter(Mapping[str, Entry]):
         Args:
             *args: As for `Tensor.to`. Scales and buffers move too, and are not narrowed.
             **kwargs: As for `Tensor.to`.
-
-        Example:
-            >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
-            >>> adapter.to(torch.bfloat16)["0"].a.dtype
-            torch.bfloat16
         """
 
         def carry(tensor: Tensor, device: torch.device) -> Tensor:
@@ -195,22 +179,11 @@ class Adapter(Mapping[str, Entry]):
 
         The clone of a made, loaded or bound model's adapter is trained on its own. The clone of a
         computed adapter, such as `lx.scale`'s, still passes gradients back to its source.
-
-        Example:
-            >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
-            >>> adapter.clone()["0"].a.is_leaf
-            True
         """
         return self.map(lambda t: keeping_leaf(t, t.clone()))
 
     def detach(self) -> "Adapter":
-        """A frozen adapter on the same storage. To freeze the values too, `.clone().detach()`.
-
-        Example:
-            >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
-            >>> adapter.detach()["0"].a.requires_grad
-            False
-        """
+        """A frozen adapter on the same storage. To freeze the values too, `.clone().detach()`."""
         # Scales and running statistics are written in place, so they are copied. A frozen
         # embedding or head is not, and may be larger than all the rest.
         detached = [_plain(t.detach()) for t in self.parameters()]
@@ -221,11 +194,6 @@ class Adapter(Mapping[str, Entry]):
 
         Args:
             requires_grad: False to freeze them.
-
-        Example:
-            >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
-            >>> adapter.requires_grad_(False)["0"].b.requires_grad
-            False
         """
         for tensor in self.parameters():
             tensor.requires_grad_(requires_grad)
@@ -239,11 +207,6 @@ class Adapter(Mapping[str, Entry]):
 
         Returns:
             The SHA-256 digest, as 64 hexadecimal digits.
-
-        Example:
-            >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
-            >>> adapter.fingerprint() == adapter.clone().fingerprint()
-            True
         """
         if any(t.is_meta for t in self.tensors):
             raise OptionError("an adapter on the meta device has no values to fingerprint")
