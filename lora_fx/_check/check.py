@@ -145,37 +145,29 @@ def _compare(
         raise UnsupportedError("found no tensors in what the model returns, so nothing to compare")
     limit = tolerance([*model.parameters(), *base, *adapter.parameters()])
 
-    def note(name: str, got: list[Tensor], expected: list[Tensor], allowed: float) -> None:
+    def note(name: str, got: object, expected: object, allowed: float) -> None:
         before, _ = report.comparisons.get(name, (0.0, 0.0))
-        report.comparisons[name] = max(before, distance(got, expected)), allowed
+        gap = distance(outputs_of(got), outputs_of(expected))
+        report.comparisons[name] = max(before, gap), allowed
 
     with scratch_compiles(eager, backend) as compiled:
         start, known = graphs_compiled(), set()
         for current, enabled in [(adapter, True), (adapter, False), (noisy, True), (noisy, False)]:
             with compile_events() as (breaks, recompiles):
                 got = run(compiled, current, enabled=enabled)
-            report.graph_breaks += [
-                _headline(b) for b in breaks if _headline(b) not in report.graph_breaks
-            ]
+            reasons = map(_headline, breaks)
+            report.graph_breaks += [why for why in reasons if why not in report.graph_breaks]
             if enabled in known:  # that the other graph is for the other switch is no cause
-                report.recompiles += [
-                    c
-                    for c in map(_cause, recompiles)
-                    if "enabled" not in c and c not in report.recompiles
-                ]
+                causes = [cause for cause in map(_cause, recompiles) if "enabled" not in cause]
+                report.recompiles += [cause for cause in causes if cause not in report.recompiles]
             known.add(enabled)
             expected = run(eager, current, enabled=enabled)
             state = "on" if enabled else "off"
-            note(
-                f"compiled and eager, outputs, {state}",
-                outputs_of(got),
-                outputs_of(expected),
-                limit,
-            )
+            note(f"compiled and eager, outputs, {state}", got, expected, limit)
             grads = [gradients(output, current) for output in (got, expected)]
             note(f"compiled and eager, gradients, {state}", grads[0], grads[1], 5 * limit)
             if not enabled:
-                note("off and the base", outputs_of(expected), base, 0.0)
+                note("off and the base", expected, base, 0.0)
         report.graphs = graphs_compiled() - start
     report.unreached = _unreached(noisy, probe_loss(run(eager, noisy)))
 

@@ -51,10 +51,8 @@ def distribute(adapter: Adapter, mesh: "DeviceMesh", *, shard: bool = False) -> 
     _broadcast(mesh, values)
     tensors = []
     for value, requires_grad in zip(values, flags, strict=True):
-        placements = [
-            *[Replicate()] * (mesh.ndim - 1),
-            Shard(0) if shard and value.ndim else Replicate(),
-        ]
+        last = Shard(0) if shard and value.ndim else Replicate()
+        placements = [*[Replicate()] * (mesh.ndim - 1), last]
         if requires_grad is not None:
             value = shard_like(value, mesh, placements).requires_grad_(requires_grad)
         tensors.append(value)

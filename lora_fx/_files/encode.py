@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .._model.tree import join, prefixes
+from .._model.tree import is_under_any, join, prefixes
 from .._value.entries import Entry, Factors, Replacement, Tied, Tokens, untied
 from .._value.origin import Origin, Site
 from .config import OWN_TYPE, PEFT_VERSION, TASK_HEADS
@@ -18,6 +18,8 @@ from .source import FORMAT
 
 PREFIX = "base_model.model"
 T = TypeVar("T")
+_ORDINARY = {"linear", "transposed", "convolution"}  # only these have dropout or lora_bias in PEFT
+_ATTENTION = {"attention", "attention_out"}
 
 
 class Encoded:
@@ -61,35 +63,31 @@ class Encoded:
         whole = dict.fromkeys(root for root in self.origin.full if root in above)
         for key, entry in self.replacements.items():
             path, _, name = key.rpartition(".")
-            if name != "bias" and entry.trained and whole.keys().isdisjoint(prefixes(key)):
+            if name != "bias" and entry.trained and not is_under_any(key, whole.keys()):
                 whole[path] = None
         return whole
 
     def _obstacles(self) -> list[str]:
         found, factors = [], self.factors.values()
         kinds = {site.kind for site in self.sites.values()}
-        dora, bias = (
-            [f.magnitude is not None for f in factors],
-            any(f.bias is not None for f in factors),
-        )
+        dora = [f.magnitude is not None for f in factors]
+        bias = any(f.bias is not None for f in factors)
         if "" in self.entries or "" in self.whole or any("." not in key for key in self.parameters):
             found.append("the model itself is a target")
         if not self.factors:
             found.append("it has no low-rank factors")
-        if any(dora) and (
-            not all(dora) or bias or "attention" in kinds or "attention_out" in kinds
-        ):
+        if any(dora) and (not all(dora) or bias or kinds & _ATTENTION):
             found.append("DoRA is on some layers only, or on nn.MultiheadAttention")
-        if bias and kinds - {"linear", "transposed", "convolution"}:
+        if bias and kinds - _ORDINARY:
             found.append("lora_bias is mixed with embeddings, attention or bare parameters")
         for key, site in self.sites.items():
-            if site.kind in ("attention", "attention_out") and not self._paired(key):
+            if site.kind in _ATTENTION and not self._paired(key):
                 found.append(f"{key!r} lacks a partner projection of the same rank and alpha")
             if site.kind == "parameter" and key.rpartition(".")[0] in self.factors:
                 found.append(f"{key!r} is on a layer that is a target too")
             if site.kind == "parameter" and not self._is_ordered(key):
                 found.append(f"PEFT needs the place of {key!r} in its module: pass model=")
-            if not self.whole.keys().isdisjoint(prefixes(key)):
+            if is_under_any(key, self.whole.keys()):
                 found.append(f"{key!r} has factors inside a module that is trained whole")
         custom = [key for key in self.origin.custom if key in self.factors]
         return found + [f"{key!r} is a kind of layer that PEFT does not know" for key in custom]
@@ -113,9 +111,7 @@ class Encoded:
         site, (above, _, last) = self.sites[key], key.rpartition(".")
         if site.kind == "attention_out" and self._paired(key):
             return join(above, "base_layer", last)
-        if site.kind != "parameter":
-            return key
-        if self.obstacles:
+        if site.kind != "parameter" or self.obstacles:
             return key
         later = [k for k in self.siblings[above] if self.sites[k].order > site.order]
         return join(above, *["base_layer"] * len(later))
@@ -134,27 +130,20 @@ class Encoded:
             self._put(path, name.format("A"), a)
             self._put(path, name.format("B"), b)
             if f.magnitude is not None:
-                self._put(
-                    path,
-                    "lora_magnitude_vector",
-                    f.magnitude.reshape(1, -1, *ones) if ones else f.magnitude,
-                )
+                magnitude = f.magnitude.reshape(1, -1, *ones) if ones else f.magnitude
+                self._put(path, "lora_magnitude_vector", magnitude)
             if any_bias or f.bias is not None:
                 self._put(path, "lora_B.bias", b.new_zeros(len(b)) if f.bias is None else f.bias)
             if f.compute_dtype is not None:
                 self.options[key]["compute_dtype"] = str(f.compute_dtype).removeprefix("torch.")
-        targets = [
-            k
-            for k, site in self.sites.items()
-            if site.kind != "parameter" and self._stored_path(k) == k
-        ]
+        layers = [key for key, site in self.sites.items() if site.kind != "parameter"]
+        dora = [f.magnitude is not None for f in self.factors.values()]
         self.config |= self._ranks_and_alphas() | {
-            "target_modules": targets,
+            "target_modules": [key for key in layers if self._stored_path(key) == key],
             "target_parameters": [k for k in self.parameters if self._stored_path(k) != k] or None,
             "exclude_modules": [p for p in self.origin.lookalikes if p not in self.factors] or None,
             "lora_dropout": self._dropout(),
-            "use_dora": bool(self.factors)
-            and all(f.magnitude is not None for f in self.factors.values()),
+            "use_dora": any(dora) and all(dora),
             "lora_bias": any_bias,
             "fan_in_fan_out": any(site.kind == "transposed" for site in self.sites.values()),
         }
@@ -174,16 +163,9 @@ class Encoded:
 
     def _dropout(self) -> float:
         """PEFT has one rate, none on some kinds, and none at all beside bare parameters."""
-        dropped = {
-            k
-            for k, site in self.sites.items()
-            if site.kind in ("linear", "transposed", "convolution")
-        }
-        rate = (
-            0.0
-            if self.parameters
-            else commonest([float(self.factors[k].dropout) for k in sorted(dropped)], 0.0)
-        )
+        dropped = {key for key, site in self.sites.items() if site.kind in _ORDINARY}
+        rates = [float(self.factors[key].dropout) for key in sorted(dropped)]
+        rate = 0.0 if self.parameters else commonest(rates, 0.0)
         for key, f in self.factors.items():
             if key not in dropped or float(f.dropout) != rate:
                 self.options[key]["dropout"] = float(f.dropout)
@@ -195,16 +177,15 @@ class Encoded:
         for key, entry in self.replacements.items():
             path, _, name = key.rpartition(".")
             self.options[key]["trained"] = entry.trained
-            if self.whole.keys().isdisjoint(prefixes(key)):
+            if not is_under_any(key, self.whole.keys()):
                 if name == "bias" and entry.trained and bias != "all":
                     bias = "lora_only" if path in self.factors else "all"
                 if path in self.factors:
                     path = join(self._stored_path(path), "base_layer")
                 elif isinstance(self.entries.get(path), Tokens):
                     path = join(path, "token_adapter.base_layer")
-            self._put(
-                path, name, entry.value.long() if name == "num_batches_tracked" else entry.value
-            )
+            value = entry.value.long() if name == "num_batches_tracked" else entry.value
+            self._put(path, name, value)
         # With one of these tasks PEFT looks for the head in the file.
         heads = [root.rpartition(".")[2] for root in roots]
         complete = all(name in heads for name in self.origin.heads)

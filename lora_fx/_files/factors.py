@@ -29,6 +29,7 @@ class FactorReader:
     ) -> None:
         self.contents, self.parameters = contents, set(config.target_parameters)
         self.names, self.modules, self.config, self.scales = names, names.modules, config, scales
+        self.changed_base = config.init in ("pissa", "olora")  # it was trained on such a base
         self.entries: dict[str, Factors] = {}
         self.problems: list[str] = []
 
@@ -74,10 +75,8 @@ class FactorReader:
         depth = stored.split(".")[len(bare.split(".")) :].count("base_layer")
         if depth < len(chosen):
             return join(path, chosen[-1 - depth])
-        is_router = (
-            rule_of(module) is None and path.rpartition(".")[2] in _ROUTERS and "weight" in own
-        )
-        return join(path, "weight") if is_router else path
+        is_router = rule_of(module) is None and path.rpartition(".")[2] in _ROUTERS
+        return join(path, "weight") if is_router and "weight" in own else path
 
     def _pattern_name(self, stored: str, key: str) -> str:
         bare, (path, name) = self.contents.path(stored), owner(self.modules, key)
@@ -93,15 +92,12 @@ class FactorReader:
         a, b = roles["a"].flatten(1), roles["b"].flatten(1)
         path, name = owner(self.modules, key)
         parameter = getattr(self.modules.get(path), name, None) if name else None
-        count = parameter.shape[0] if isinstance(parameter, Tensor) and parameter.ndim == 3 else 1
+        stack = parameter if isinstance(parameter, Tensor) and parameter.ndim == 3 else None
+        count = 1 if stack is None else stack.shape[0]
         if "r" not in self.config.raw and not self.config.raw.get("peft_type"):
             rank = a.shape[0] // count
             scale = self.config.scale(self.config.lora_alpha, a.shape[0] / count)
-        if (
-            a.shape[0] != rank * count
-            or a.shape[0] % b.shape[1]
-            or (count > 1 and b.shape[1] != a.shape[0])
-        ):
+        if len(a) != rank * count or len(a) % b.shape[1] or (count > 1 and b.shape[1] != len(a)):
             self.problems.append(
                 f"{key!r}: the config says rank {rank}, but A is {tuple(roles['a'].shape)} "
                 f"and B is {tuple(roles['b'].shape)}"
@@ -113,8 +109,8 @@ class FactorReader:
         if any(t is not None and t.shape != b.shape[:1] for t in (magnitude, bias)):
             self.problems.append(f"{key!r}: its magnitude or bias must have {b.shape[0]} values")
             return None
-        if isinstance(parameter, Tensor) and parameter.ndim == 3:
-            a, b = self._experts(self.modules[path], parameter, a, b)
+        if stack is not None:
+            a, b = self._experts(self.modules[path], stack, a, b)
         value = torch.tensor(self.scales.get(stored, scale), dtype=torch.float64)
         return Factors(a, b, value, magnitude, bias, self.config.lora_dropout)
 
@@ -141,12 +137,8 @@ class FactorReader:
                 f"{key!r}: expected kernel {kernel}, got {tuple(stored_a.shape[2:])}"
             )
         inside = path != "" and isinstance(parent, nn.MultiheadAttention)
-        if (
-            inside
-            and not name
-            and self.config.raw.get("peft_type")
-            and self.config.doubles_attention_output
-        ):
+        doubled = self.config.raw.get("peft_type") and self.config.doubles_attention_output
+        if inside and not name and doubled:
             f = f._replace(b=2 * f.b)
         if name:
             f = self._without_dropout(f)
@@ -154,7 +146,7 @@ class FactorReader:
             f = f._replace(dropout=0.0)  # PEFT has none there
         device, dtype = placement(module)
         f = map_tensors(lambda t: t.to(device, dtype), f)
-        if self.config.init in ("pissa", "olora") and not name:
+        if self.changed_base and not name:
             f = self._on_original_base(key, module, f)
         self.entries[key] = f
 
@@ -167,9 +159,8 @@ class FactorReader:
     def _on_original_base(self, key: str, module: nn.Module, f: Factors) -> Factors:
         """These were trained on W - s * B0 @ A0, so on W the update is s * (B @ A - B0 @ A0)."""
         rule, rank = rule_of(module), f.a.shape[0]
-        weight = (
-            values_of(module, "weight") if rule and rule.name in ("linear", "transposed") else None
-        )
+        is_linear = rule is not None and rule.name in ("linear", "transposed")
+        weight = values_of(module, "weight") if is_linear else None
         if rule is None or weight is None or is_quantized(getattr(module, rule.weight_name)):
             self.problems.append(
                 f"{key!r}: {self.config.init} needs a linear layer's unquantized weight"
@@ -190,7 +181,7 @@ class FactorReader:
     def _cut(self, key: str, f: Factors, pieces: list[str]) -> None:
         """The file has one layer for several. Each takes all of `a`, and its rows of the rest."""
         sizes = [getattr(self.modules[piece], "out_features", 0) for piece in pieces]
-        if sum(sizes) != len(f.b) or self.config.init in ("pissa", "olora"):
+        if sum(sizes) != len(f.b) or self.changed_base:
             self.problems.append(
                 f"{key!r} is now {pieces}: expected plain LoRA of {sum(sizes)} rows"
             )
@@ -208,24 +199,14 @@ class FactorReader:
         path, name = owner(self.modules, key)
         module, halves = self.modules[path], next(iter(parts)).parts
         count, out, width = getattr(module, name).shape
-        first, rank, size = (
-            next(iter(parts.values())),
-            max(len(f.a) for f in parts.values()),
-            out // halves,
-        )
+        first, size = next(iter(parts.values())), out // halves
+        rank = max(len(f.a) for f in parts.values())
         a, b = torch.zeros(count, halves * rank, width), torch.zeros(count, out, halves * rank)
         scale = first.scale if first.scale else torch.ones_like(first.scale)
         for (_, expert, half, _), f in parts.items():
-            plain = (
-                f.magnitude is None
-                and f.bias is None
-                and self.config.init not in ("pissa", "olora")
-            )
-            if (
-                expert >= count
-                or (len(f.b), f.a.shape[1], f.b.shape[1]) != (size, width, len(f.a))
-                or not plain
-            ):
+            plain = f.magnitude is None and f.bias is None and not self.changed_base
+            fits = (len(f.b), f.a.shape[1], f.b.shape[1]) == (size, width, len(f.a))
+            if expert >= count or not fits or not plain:
                 self.problems.append(
                     f"{key!r}: expert {expert} is not plain LoRA for ({size}, {width})"
                 )

@@ -61,16 +61,13 @@ def sort_keys(tensors: dict[str, Tensor], config: Config, keys: Collection[str])
         if tensor.is_complex() or not is_finite(tensor):
             contents.problems.append(f"{key!r} has non-finite or complex values: training diverged")
         match = _KEY.fullmatch(key)
-        role = next((role for role in _ROLES if match[role]), None) if match else None
-        if match is None or role is None:
+        if match is None:
             table, name = contents.plain, contents.path(key)
-        elif role == "rows":
+        elif match["rows"]:
             table, name = contents.tokens, contents.path(match["path"] or "")
         else:
-            table, name = contents.layers.setdefault(match["path"] or "", {}), role
-        if name in table and not (
-            table[name].shape == tensor.shape and torch.equal(table[name], tensor)
-        ):
+            table, name = contents.layers.setdefault(match["path"] or "", {}), str(match.lastgroup)
+        if name in table and not torch.equal(table[name], tensor):
             contents.problems.append(f"{key!r} is stored twice, with different values")
         table[name] = tensor
     for path, roles in list(contents.layers.items()):

@@ -16,7 +16,7 @@ from .._model.describe import describe
 from .._model.init import ties
 from .._model.parts import entries_of_whole
 from .._model.pipelines import as_module
-from .._model.tree import Modules, join, owner, prefixes, suffixes, unwrap, walk
+from .._model.tree import Modules, is_under_any, join, names_for, owner, unwrap, walk
 from .._model.values import tied_to, where_they_run
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Factors, Tied, Tokens, follow, map_tensors, tensors_of
@@ -159,7 +159,7 @@ def fitted(
             problems += _absent(names, config, entries, set(replaced.full))
         else:
             problems += _apply_options(entries, options)
-    problems += fit.problems(model, entries, missing=names.missing)
+    problems += fit.problems(entries, names.missing)
     if problems or not entries:
         causes = problems or ["it holds no adapter"]
         raise FileError(listing(f"cannot load {stored.label}", causes, names.missing.way_out()))
@@ -242,10 +242,9 @@ def _apply_options(entries: dict[str, Entry], options: dict[str, _Options]) -> l
 
 def _tie(modules: Modules, entries: dict[str, Entry], config: Config) -> None:
     """PEFT stores a tied head's tensors a second time, or not at all."""
+    kinds = (Tokens, Factors) if config.ensure_weight_tying else (Tokens,)
     for key, entry in list(entries.items()):
-        tying = isinstance(entry, Tokens) or (
-            isinstance(entry, Factors) and config.ensure_weight_tying
-        )
+        tying = isinstance(entry, kinds)
         if tying and isinstance(modules.get(key), nn.Embedding) and entries[key] is entry:
             for partner in tied_to(modules, key, "weight"):
                 path = partner.rpartition(".")[0]
@@ -263,14 +262,11 @@ def _same(first: Entry, second: Entry) -> bool:
 def _absent(names: Names, config: Config, entries: dict[str, Entry], full: set[str]) -> list[str]:
     """What the config asks for on this model and the file lacks: it may be for a smaller model."""
     modules, problems = names.modules, []
-    covered = {
-        id(modules[owner(modules, k)[0]])
-        for k, e in entries.items()
-        if k in modules or isinstance(e, Factors)
-    }
+    adapted = [key for key, e in entries.items() if key in modules or isinstance(e, Factors)]
+    covered = {id(modules[owner(modules, key)[0]]) for key in adapted}
     if config.layers_to_transform in (None, []) and not names.renamed:
         paths = [p for p, m in modules.items() if p and rule_of(m) and id(m) not in covered]
-        paths = [p for p in paths if full.isdisjoint(prefixes(p))]
+        paths = [p for p in paths if not is_under_any(p, full)]
         excluded = set(_selected(config.exclude_modules, "exclude_modules", paths))
         problems += [
             f"{path!r} is in target_modules, but the file lacks it; "
@@ -292,5 +288,4 @@ def _selected(targets: str | Collection[str], field: str, paths: list[str]) -> l
     if targets and isinstance(targets, str):
         found = first_matches([targets], paths, field, suffix=False)
         return [path for path, index in zip(paths, found, strict=True) if index == 0]
-    endings = set(targets)
-    return [path for path in paths if endings.intersection(suffixes(path))]
+    return list(names_for(paths, targets))

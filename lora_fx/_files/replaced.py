@@ -8,7 +8,16 @@ from torch import Tensor, nn
 
 from .._model.init import token_problem
 from .._model.libraries import LIBRARIES
-from .._model.tree import is_under, join, own_state, owner, prefixes, suffixes
+from .._model.tree import (
+    is_under,
+    is_under_any,
+    join,
+    names_for,
+    own_state,
+    owner,
+    prefixes,
+    suffixes,
+)
 from .._model.values import placement, replacement, tied_to, values_of
 from .._value.entries import Entry, Replacement, Tied, Tokens
 from .config import TASK_HEADS, Config
@@ -20,12 +29,8 @@ class ReplacedReader:
     """`declared` holds the `trained` flag of each tensor, in a file that lora_fx wrote."""
 
     def __init__(self, names: Names, config: Config, declared: Mapping[str, bool] | None) -> None:
-        self.names, self.modules, self.config, self.declared = (
-            names,
-            names.modules,
-            config,
-            declared,
-        )
+        self.names, self.modules = names, names.modules
+        self.config, self.declared = config, declared
         self.entries: dict[str, Entry] = {}
         self.problems: list[str] = []
         self.full: dict[str, None] = {}  # the modules that are trained whole, in order
@@ -75,17 +80,22 @@ class ReplacedReader:
             shapes = f"expected shape {tuple(original.shape)}, got {tuple(value.shape)}"
             self.problems.append(f"{key!r}: {shapes}; build the model to match ({way_out})")
         elif self.declared is not None and key in self.declared:
-            self.entries[key] = _replacement(module, name, value, self.declared[key])
+            self._replace(key, value, trained=self.declared[key])
         elif self._root(key) is not None or (name == "bias" and self.config.bias != "none"):
-            self.entries[key] = _replacement(module, name, value, name not in module._buffers)
+            self._replace(key, value, trained=name not in module._buffers)
         elif is_table or (name == "bias" and self._is_embedding(module)):
             current = values_of(module, name)  # PEFT saves embeddings even if they never changed
             if current is None or not torch.equal(value.to(current), current):
-                self.entries[key] = _replacement(module, name, value, trained=False)
+                self._replace(key, value, trained=False)
         else:
             self.problems.append(
                 f"{key!r} is unused: neither modules_to_save nor bias calls for it"
             )
+
+    def _replace(self, key: str, value: Tensor, trained: bool) -> None:
+        """It makes no copy: one saved embedding can be most of the file."""
+        path, name = owner(self.modules, key)
+        self.entries[key] = replacement(self.modules[path], name, value, trained, copy=False)
 
     def _is_embedding(self, module: nn.Module) -> bool:
         return isinstance(module, nn.Embedding) or any(
@@ -109,9 +119,8 @@ class ReplacedReader:
                 if self.config.ensure_weight_tying and root is not None:
                     follows = same or other is None
                 else:
-                    follows = self._root(partner) == root and (
-                        same or (other is None and root is None)
-                    )
+                    left_in_base = other is None and root is None
+                    follows = self._root(partner) == root and (same or left_in_base)
                 if follows:
                     self.entries[partner] = Tied(key)
 
@@ -122,9 +131,9 @@ class ReplacedReader:
         if "modules_to_save" in self.config.ignore:
             return
         explicit = (wanted - {"pre_classifier"}) | set(self.config.modules_to_save)
-        roots = {path for path in self.modules if explicit.intersection(suffixes(path))}
+        roots = set(names_for(self.modules, explicit))
         for path, module in self.modules.items():
-            for name in own_state(module) if roots.intersection(prefixes(path)) else ():
+            for name in own_state(module) if is_under_any(path, roots) else ():
                 if (key := join(path, name)) not in stored and key not in self.entries:
                     self.problems.append(
                         f"{key!r} is trained whole, but the file lacks it; "
@@ -146,9 +155,3 @@ class ReplacedReader:
             self.problems.append(f"{path!r}: trainable_token_indices: {problem}")
         else:
             self.entries[path] = Tokens(torch.tensor(ids), rows.to(*placement(module)))
-
-
-def _replacement(module: nn.Module, name: str, value: Tensor, trained: bool) -> Replacement:
-    """As `replacement`, but with no copy: one saved embedding can be most of the file."""
-    like = replacement(module, name, value.new_empty(0), trained).value
-    return Replacement(value.to(like), trained)

@@ -77,8 +77,8 @@ def save(
     if isinstance(adapter, nn.Module):
         held: object = adapter_of(adapter)
     else:
-        held = first(each.adapter_to_save(adapter) for each in PIPELINES if each.owns(adapter))
-    held = adapter if held is None and not isinstance(adapter, nn.Module) else held
+        bound = first(each.adapter_to_save(adapter) for each in PIPELINES if each.owns(adapter))
+        held = adapter if bound is None else bound
     if not isinstance(held, Adapter):
         raise OptionError(
             f"expected an lx.Adapter or a model bound to one, got {type(held).__name__}; "

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .._errors import MismatchError, OptionError, RowError, TargetError, listing, suggest
+from .._model.tree import prefixes
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Factors, Tied, follow, groups, map_tensors, pack, untied
 from .._value.origin import joined
@@ -88,8 +89,7 @@ def _parts_of(adapter: Adapter, names: Collection[str]) -> dict[str, str]:
     """For each path, the longest of `names` that is the path or one of its parents, or "*"."""
     parts, known = {}, {"*": None}
     for path in adapter:
-        steps = path.split(".")
-        parents = [".".join(steps[:count]) for count in range(len(steps), -1, -1)]
+        parents = prefixes(path)[::-1]
         known.update(dict.fromkeys(parents))
         parts[path] = next((parent for parent in parents if parent in names), "*")
     unknown = [f"{name!r}{suggest(str(name), known)}" for name in names if name not in known]
@@ -164,9 +164,8 @@ def combine(
         require_alike(path, [f for f, _ in terms])
         entries[path] = _sum(terms)
         if rank is not None:
-            entries[path], errors[path] = _compressed(
-                path, entries[path], positive_int("rank", rank)
-            )
+            most = positive_int("rank", rank)
+            entries[path], errors[path] = _compressed(path, entries[path], most)
     origin = replace(joined([adapter.origin for adapter in adapters]), compression_error=errors)
     return Adapter(entries, origin=origin)
 

@@ -87,9 +87,8 @@ class Lease:
         with self._pool._changed:
             while not self.ready():
                 if not self._pool._untangle(self):
-                    self._pool._changed.wait(
-                        self._seconds_left() if self._versions is None else None
-                    )
+                    patience = self._seconds_left() if self._versions is None else None
+                    self._pool._changed.wait(patience)
             slots = self.slots
         ids = torch.tensor([-1 if name is None else slots[name] for name in self._asked])
         return replace(self._pool.bank.select(ids.view(self._shape)), check=self._require_live)

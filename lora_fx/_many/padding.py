@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -85,7 +84,7 @@ def padded(path: str, column: Sequence[Entry | None]) -> tuple[Sequence[Entry], 
     require_alike(path, present)  # so all are of one kind
     blank = map_tensors(lambda t: t.new_zeros(()).expand(t.shape), present[0])  # takes no memory
     if isinstance(blank, Factors):
-        return _factors(cast("Sequence[Factors | None]", column), blank)
+        return _factors([f if isinstance(f, Factors) else None for f in column], blank)
     if isinstance(blank, Tokens):
         blank = blank._replace(ids=blank.ids - 1)
         tokens = [t if isinstance(t, Tokens) else blank for t in column]

@@ -230,7 +230,6 @@ class Pool:
         if failure is not None:
             self._residents.vacate(version)
             for lease in list(version.holders):
-                assert isinstance(lease, Lease)
                 self._end(lease, failure)
 
     def _advance(self) -> None:

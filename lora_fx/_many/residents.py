@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Container
 from dataclasses import dataclass, field
+from typing import Any
 
 from .refill import Filling
 
@@ -18,7 +19,7 @@ class Version:
     permanent: bool  # it came from `update`, so the source cannot give it again
     slot: int | None = None
     writing: bool = False  # the slot is its own, but does not hold its values yet
-    holders: set[object] = field(default_factory=set)
+    holders: set[Any] = field(default_factory=set)  # the leases that hold it
     last_used: int = 0
 
 

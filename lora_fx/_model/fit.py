@@ -95,11 +95,8 @@ def _tensor_misfit(module: nn.Module, name: str, entry: Entry, slots: int) -> st
     return _factors_misfit(entry, shape[:-2], out, width, 1, slots)
 
 
-def problems(
-    model: nn.Module, entries: Mapping[str, Entry], slots: int = 0, missing: Missing | None = None
-) -> list[str]:
-    """Every way in which the entries do not fit the model."""
-    missing = missing or Missing(dict(walk(model)))
+def problems(entries: Mapping[str, Entry], missing: Missing, slots: int = 0) -> list[str]:
+    """Every way in which the entries do not fit the model whose modules `missing` has."""
     modules, found = missing.modules, []
     taken: dict[tuple[int, str], str] = {}
     for key, entry in untied(entries).items():
@@ -117,5 +114,5 @@ def problems(
 def require_fit(model: nn.Module, entries: Mapping[str, Entry], slots: int = 0) -> None:
     """Raise a `MismatchError` that lists the ways in which the entries do not fit the model."""
     missing = Missing(dict(walk(model)))
-    if found := problems(model, entries, slots, missing):
+    if found := problems(entries, missing, slots):
         raise MismatchError(listing(TITLE, found, f"{WAY_OUT} {missing.way_out()}".strip()))

@@ -23,21 +23,11 @@ from .fit import require_fit
 from .libraries import LIBRARIES
 from .pipelines import as_module
 from .targets import ALL_LINEAR, Targets, layer_targets, matching
-from .tree import (
-    Modules,
-    join,
-    names_for,
-    own_state,
-    owner,
-    prefixes,
-    unwrap,
-    walk,
-)
+from .tree import Modules, join, names_for, own_state, owner, prefixes, unwrap, walk
 from .values import placement, replacement, tied_to, values_of, where_they_run
 
 T = TypeVar("T")
 TokenIds = Sequence[int] | Mapping[str, Sequence[int]]
-
 
 # The models that each warning has been given for.
 _WARNED_UNFROZEN: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -301,11 +291,8 @@ def ties(modules: Modules, entries: Mapping[str, Entry], everything: bool) -> di
     tied: dict[str, Tied] = {}
     for key, entry in entries.items():
         path, name = owner(modules, key)
-        if (
-            not isinstance(modules.get(path), nn.Embedding)
-            or isinstance(entry, Tied)
-            or key in tied
-        ):
+        is_embedding = isinstance(modules.get(path), nn.Embedding)
+        if not is_embedding or isinstance(entry, Tied) or key in tied:
             continue
         for partner in tied_to(modules, path, "weight"):
             other = partner.rpartition(".")[0]

@@ -27,7 +27,6 @@ from .values import values_of
 # Warn when rounding moves a layer's update by more than this share of its norm.
 LOST_SHARE = 0.1
 
-
 Parts = dict[str, Entry]  # under "" for a module itself, else by the name of its tensor
 
 
@@ -61,8 +60,9 @@ def merged_copy(
         for placement in PLACEMENTS:
             contexts.enter_context(placement.while_merging(model, merged, changed))
         ties = _tied_groups(modules)
+        tied = {key for keys in ties for key in keys}
         for path, own in parts.values():
-            _merge_module(path, modules[path], own, {k for keys in ties for k in keys}, lost)
+            _merge_module(path, modules[path], own, tied, lost)
         _keep_following(modules, adapter, ties)
         _settle_ties(modules, ties)
         if apart_from is not None:

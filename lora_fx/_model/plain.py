@@ -1,6 +1,5 @@
 """Making a copy of a model stand alone: with storage of its own, and with no quantized layers."""
 
-from collections.abc import Callable
 from types import MethodType
 
 from torch import Tensor, nn
@@ -62,8 +61,8 @@ def _change_class(layer: nn.Module, cls: type[nn.Module]) -> None:
 
 def own_storage(copy: nn.Module, original: nn.Module) -> None:
     """Clone each tensor of an owned copy that is still on the original's storage."""
-    named: Callable[..., list[tuple[str, Tensor]]] = nn.Module.named_parameters  # type: ignore[assignment]
-    shared = {_address(t) for t in (*dict(named(original)).values(), *original.buffers())}
+    parameters = dict(nn.Module.named_parameters(original))  # a bound model may override this
+    shared = {_address(t) for t in (*parameters.values(), *original.buffers())}
     clones: dict[int, object] = {}
     for tensor in (*copy.parameters(), *copy.buffers()):
         if _address(tensor) not in shared:

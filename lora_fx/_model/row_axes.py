@@ -6,14 +6,14 @@ Shapes alone cannot say: with 4 rows of 4 tokens, batch first and time first loo
 import re
 from collections.abc import Mapping
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parameter import is_lazy
 
 from .._errors import OptionError, TargetError, suggest
 from .._layers.rules import rule_of
 from .._routing.spans import FIRST, FOLDED, SCATTERED, SECOND, UNKNOWN
 from .libraries import LIBRARIES
-from .tree import Modules, ends_with, names_for, suffixes
+from .tree import Modules, ends_with, names_for, prefixes, suffixes
 
 RowAxis = int | Mapping[str, int] | None
 
@@ -56,9 +56,7 @@ def row_arrangements(modules: Modules, row_axis: RowAxis) -> dict[str, str]:
 
 def _root(path: str, key: str) -> str:
     """The module at or above `path` that a declaration's key names."""
-    while path and not ends_with(path, key):
-        path = path.rpartition(".")[0]
-    return path
+    return next((above for above in reversed(prefixes(path)) if ends_with(above, key)), "")
 
 
 def token_sources(modules: Modules) -> dict[str, str]:
@@ -69,12 +67,9 @@ def token_sources(modules: Modules) -> dict[str, str]:
 def table_lengths(modules: Modules) -> tuple[int, ...]:
     """The lengths of embeddings and bare tensors (learned queries) that may feed a layer."""
     owners = [m for m in modules.values() if isinstance(m, nn.Embedding) or rule_of(m) is None]
-    tensors = [t for m in owners for t in _own_tensors(m) if t is not None and not is_lazy(t)]
+    held = [t for m in owners for t in (*m._parameters.values(), *m._buffers.values())]
+    tensors = [t for t in held if t is not None and not is_lazy(t)]
     return tuple(sorted({t.shape[0] for t in tensors if t.ndim > 1}))
-
-
-def _own_tensors(module: nn.Module) -> list[Tensor | None]:
-    return [*module._parameters.values(), *module._buffers.values()]
 
 
 def _declared(modules: Modules, row_axis: RowAxis) -> dict[str, str]:

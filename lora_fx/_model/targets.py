@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -17,7 +18,7 @@ Targets = str | Iterable[str] | re.Pattern[str] | Callable[[str, nn.Module], boo
 ALL_LINEAR = "all-linear"
 
 
-def matching(candidates: Mapping[str, object], targets: Targets | None, what: str) -> list[str]:
+def matching(candidates: Mapping[str, Any], targets: Targets | None, what: str) -> list[str]:
     """The paths that `targets` names. Every name, pattern or predicate must match something."""
     if targets is None:
         return []
@@ -29,15 +30,12 @@ def matching(candidates: Mapping[str, object], targets: Targets | None, what: st
             raise TargetError(f"{what}: the pattern {targets.pattern!r} matches nothing{hint}")
         return found
     if callable(targets) and not isinstance(targets, nn.Module):
-        found = [p for p, m in candidates.items() if targets(p, m)]  # type: ignore[arg-type]
+        found = [p for p, m in candidates.items() if targets(p, m)]
         if not found:
             raise TargetError(f"{what}: the predicate is true for nothing in the model")
         return found
-    names = (
-        list(targets)
-        if isinstance(targets, Iterable) and not isinstance(targets, str)
-        else [targets]
-    )
+    given = targets if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]
+    names = list(given)
     if not all(isinstance(name, str) for name in names):
         raise OptionError(f"{what} must be names, an re.Pattern or a predicate, got {targets!r}")
     _require_each(candidates, [str(name) for name in names], what)

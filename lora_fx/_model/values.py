@@ -13,7 +13,7 @@ from .._layers.quantized import is_quantized
 from .._libraries import first
 from .._value.entries import Entry, Replacement, map_tensors
 from .placements import PLACEMENTS
-from .tree import Modules, join
+from .tree import Modules, join, prefixes
 
 
 def settle(model: nn.Module) -> None:
@@ -46,11 +46,8 @@ def where_they_run(modules: Modules, entries: Mapping[str, Entry]) -> dict[str, 
     devices = {path: device for path, device in found.items() if device is not None}
     placed = dict(entries)
     for key, entry in entries.items() if devices else ():
-        path = key
-        while path and path not in devices:
-            path = path.rpartition(".")[0]
-        if path in devices:
-            placed[key] = map_tensors(partial(_leaf_on, devices[path]), entry)
+        if around := [path for path in prefixes(key) if path in devices]:
+            placed[key] = map_tensors(partial(_leaf_on, devices[around[-1]]), entry)
     return placed
 
 
@@ -85,10 +82,12 @@ def tied_to(modules: Modules, path: str, name: str) -> list[str]:
     return list(found.values())
 
 
-def replacement(module: nn.Module, name: str, value: Tensor, trained: bool) -> Replacement:
-    """An entry that holds its own copy of `value`: in fp32 if trained, else as the module's."""
+def replacement(
+    module: nn.Module, name: str, value: Tensor, trained: bool, copy: bool = True
+) -> Replacement:
+    """An entry that holds `value`: in fp32 if it is trained, and else in the module's dtype."""
     device, dtype = placement(module)
     if not trained:  # a float count keeps the adapter usable with torch.func.grad
         dtype = torch.float32 if name == "num_batches_tracked" else getattr(module, name).dtype
-    value = value.detach().to(device, dtype, copy=True).contiguous()
+    value = value.detach().to(device, dtype, copy=copy).contiguous()
     return Replacement(value.requires_grad_(trained), trained)

@@ -38,9 +38,8 @@ def parameter_groups(
     if isinstance(adapter, nn.Module):
         slots = [module for module in adapter.modules() if isinstance(module, Slots)]
         entries = [entry for module in slots for entry in module.parts().values()]
-        trained: list[Tensor] = list(
-            dict.fromkeys(t for module in slots for t in module.parameters())
-        )
+        trained: list[Tensor] = [t for module in slots for t in module.parameters()]
+        trained = list(dict.fromkeys(trained))
     else:
         entries, trained = list(as_adapter(adapter).values()), list(adapter.parameters())
     factors = [entry for entry in entries if isinstance(entry, Factors)]
@@ -50,15 +49,11 @@ def parameter_groups(
         for f in factors:
             f.a.requires_grad_(False)
     is_b = {id(f.b) for f in factors}
-    groups = [
-        {
-            "params": [t for t in trained if t.requires_grad and (id(t) in is_b) == fast],
-            "lr": lr * ratio,
-        }
-        for fast, ratio in ((False, 1.0), (True, b_ratio))
-    ]
-    if not any(group["params"] for group in groups):
+    slow = [t for t in trained if t.requires_grad and id(t) not in is_b]
+    fast = [t for t in trained if t.requires_grad and id(t) in is_b]
+    if not slow and not fast:
         raise OptionError(
             "found no trainable adapter tensors: pass an adapter, or what lx.bind gave"
         )
-    return [group for group in groups if group["params"]]
+    groups = [(slow, 1.0), (fast, b_ratio)]
+    return [{"params": params, "lr": lr * ratio} for params, ratio in groups if params]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -122,16 +122,13 @@ def is_trained(entry: Entry, field: str) -> bool:
 
 
 def with_fields(entry: E, fields: Mapping[str, object]) -> E:
-    values = [fields.get(k, v) for k, v in zip(entry._fields, entry, strict=True)]
-    build: Callable[..., Any] = type(entry)
-    rebuilt: E = build(*values)
-    return rebuilt
+    build: Callable[..., E] = type(entry)
+    return build(*[fields.get(k, v) for k, v in zip(entry._fields, entry, strict=True)])
 
 
 def map_tensors(fn: Callable[[Tensor], Tensor], entry: E) -> E:
-    build: Callable[..., Any] = type(entry)
-    mapped: E = build(*[fn(v) if isinstance(v, Tensor) else v for v in entry])
-    return mapped
+    build: Callable[..., E] = type(entry)
+    return build(*[fn(v) if isinstance(v, Tensor) else v for v in entry])
 
 
 @constant
@@ -141,12 +138,12 @@ def _as_text(entries: Outline) -> Layout:
 
 @constant
 def outline(layout: Layout) -> Outline:
-    def freeze(node: object) -> object:
+    def freeze(node: Any) -> Any:
         if isinstance(node, dict):
             return getattr(torch, node["dtype"])
         return tuple(map(freeze, node)) if isinstance(node, list) else node
 
-    return cast(Outline, freeze(json.loads(layout)))
+    return tuple(map(freeze, json.loads(layout)))
 
 
 def tensor_names(layout: Layout) -> list[str]:

@@ -15,10 +15,9 @@ def stands_for_leaf(tensor: Tensor) -> bool:
     if tensor.is_leaf:
         return True
     base = viewed(tensor)
-    return isinstance(base, nn.Parameter) and (base.shape, base.stride()) == (
-        tensor.shape,
-        tensor.stride(),
-    )
+    if not isinstance(base, nn.Parameter):
+        return False
+    return base.shape == tensor.shape and base.stride() == tensor.stride()
 
 
 def keeping_leaf(old: Tensor, new: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import TypeGuard, cast
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -11,10 +11,9 @@ from .._errors import OptionError
 from .entries import Entry, Factors, Replacement, Tied, Tokens
 
 
-def is_number(value: object) -> TypeGuard[float]:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        return False
-    return bool(abs(cast(float, value)) < 1e30)  # false for NaN too
+def is_number(value: Any) -> TypeGuard[float]:
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    return is_real and bool(abs(value) < 1e30)  # false for NaN too
 
 
 def positive_int(name: str, value: object) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from .. import __version__
+from .._errors import LoraError, LoraWarning, printable
 from .._libraries import load_integrations
 
 
@@ -73,30 +74,31 @@ def _finite(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _run(options: argparse.Namespace) -> int:
+    from . import _inspect, _models  # these import torch
+
+    load_integrations()
+    commands = {"inspect": _inspect.inspect, "check": _models.check, "merge": _models.merge}
+    try:
+        with redirect_stdout(sys.stderr), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", LoraWarning)
+            data, text = commands[options.command](options)
+    except (LoraError, OSError) as error:
+        for line in f"lora-fx: {error}".split("\n"):
+            print(printable(line), file=sys.stderr)
+        return 2
+    for warning in caught:
+        if warning.category is LoraWarning:
+            print(f"lora-fx: warning: {warning.message}", file=sys.stderr)
+    print(json.dumps(_finite(data), indent=2) if options.json else text, flush=True)
+    return 0 if data.get("ok", True) else 1
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `lora-fx` with these arguments, or the process's own, and return its exit status."""
     options = _parser().parse_args(argv)
     try:
-        from .._errors import LoraError, LoraWarning, printable
-
-        pass
-        from . import _inspect, _models
-
-        load_integrations()
-        commands = {"inspect": _inspect.inspect, "check": _models.check, "merge": _models.merge}
-        try:
-            with redirect_stdout(sys.stderr), warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", LoraWarning)
-                data, text = commands[options.command](options)
-        except (LoraError, OSError) as error:
-            for line in f"lora-fx: {error}".split("\n"):
-                print(printable(line), file=sys.stderr)
-            return 2
-        for warning in caught:
-            if warning.category is LoraWarning:
-                print(f"lora-fx: warning: {warning.message}", file=sys.stderr)
-        print(json.dumps(_finite(data), indent=2) if options.json else text, flush=True)
-        return 0 if data.get("ok", True) else 1
+        return _run(options)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `| head`

@@ -52,11 +52,8 @@ def inspect(options: Namespace) -> tuple[Json, str]:
         # Only a stack of experts has more rows than its rank.
         stacked = name != contents.path(stored) or "experts" in (own or {}).get(name, ())
         experts, groups = max(len(a) // rank, 1) if stacked else 1, len(a) // b.shape[1]
-        if (
-            not experts * rank == len(a) == groups * b.shape[1]
-            or len(b) % groups
-            or (experts > 1 and groups > 1)
-        ):
+        ranks_agree = experts * rank == len(a) == groups * b.shape[1]
+        if not ranks_agree or len(b) % groups or (experts > 1 and groups > 1):
             shapes = f"A is {tuple(roles['a'].shape)} and B is {tuple(roles['b'].shape)}"
             problems.append(f"{name!r}: the config says rank {rank}, but {shapes}")
             continue

@@ -42,9 +42,8 @@ def _load(options: Namespace) -> tuple["PreTrainedModel", lx.Adapter, list[str]]
     if source is None:
         return model, lx.init(model), random
     source = in_peft_spelling(source, dict(walk(model)), None)
-    adapter = fitted(
-        source, model, None, given_scaling(options.alpha, options.rslora), options.ignore
-    )
+    scaling = given_scaling(options.alpha, options.rslora)
+    adapter = fitted(source, model, None, scaling, options.ignore)
     replaced = {key for key, e in untied(adapter).items() if isinstance(e, lx.Replacement)}
     return model, adapter, [key for key in random if key not in replaced]
 

@@ -52,9 +52,9 @@ class Case:
     def run(self, forward: Callable[..., Any], *leading: object, **options: object) -> Any:
         return forward(*leading, *self.args, **self.kwargs, **options)
 
-    def agree(self, got: Sequence[Tensor], expected: Sequence[Tensor], what: str) -> None:
-        limit = tolerance([*self.model.parameters(), *self.adapter.parameters(), *expected])
-        assert_near(got, expected, limit, what)
+    def agree(self, got: object, expected: object, what: str) -> None:
+        involved = [*self.model.parameters(), *self.adapter.parameters(), *outputs_of(expected)]
+        assert_near(got, expected, tolerance(involved), what)
 
 
 def assert_near(
@@ -97,7 +97,7 @@ def check_dense(case: Case) -> None:
     """
     forward, adapter = case.runtime(case.model), case.adapter
     got, expected = case.run(forward, adapter), case.run(dense_model(case.model, adapter))
-    case.agree(outputs_of(got), outputs_of(expected), "the outputs and the dense formula's")
+    case.agree(got, expected, "the outputs and the dense formula's")
     case.agree(
         gradients(got, adapter), gradients(expected, adapter), "the gradients and the formula's"
     )
@@ -128,7 +128,7 @@ def check_compiled(case: Case, backend: str = "aot_eager") -> None:
         for adapter, enabled in [*steps, steps[0]]:
             got = case.run(compiled, adapter, enabled=enabled)
             expected = case.run(eager, adapter) if enabled else case.run(case.model)
-            case.agree(outputs_of(got), outputs_of(expected), f"compiled and eager, {enabled=},")
+            case.agree(got, expected, f"compiled and eager, {enabled=},")
             case.agree(gradients(got, adapter), gradients(expected, adapter), "compiled gradients")
 
 
@@ -154,27 +154,18 @@ def check_one_graph(case: Case, backend: str = "eager") -> None:
     case.run(compiled, adapter)
     with max_graphs(0):
         for other in (*others, adapter.clone(), randomized(adapter, seed=2)):
-            got, expected = case.run(compiled, other), case.run(eager, other)
-            case.agree(outputs_of(got), outputs_of(expected), "compiled and eager")
+            case.agree(case.run(compiled, other), case.run(eager, other), "compiled and eager")
 
 
 def _state(model: nn.Module, adapter: Adapter) -> list[object]:
     state: list[object] = []
     for path, module in model.named_modules(remove_duplicate=False):
-        tables = {
-            k: [(n, id(v)) for n, v in d.items()]
-            for k, d in vars(module).items()
-            if isinstance(d, dict)
-        }
-        state.append(
-            (path, id(module), type(module), module.training, sorted(vars(module)), tables)
-        )
+        tables = {name: table for name, table in vars(module).items() if isinstance(table, dict)}
+        held = {name: [(k, id(v)) for k, v in table.items()] for name, table in tables.items()}
+        state.append((path, id(module), type(module), module.training, sorted(vars(module)), held))
     for t in (*model.parameters(), *adapter.tensors):
-        values = (
-            hash(tuple(t.flatten()[:: 1 + t.numel() // 1000].tolist()))
-            if type(t) in (Tensor, nn.Parameter)
-            else None
-        )
+        is_plain = type(t) in (Tensor, nn.Parameter)
+        values = hash(tuple(t.flatten()[:: 1 + t.numel() // 1000].tolist())) if is_plain else None
         state.append((id(t), t.dtype, t.requires_grad, version(t), values))
     return state
 
@@ -271,11 +262,12 @@ def check_rows(
     case.agree(got, expected, "the bank's rows and the adapters alone")
     trained = [t for i in set(ids) - {-1} for t in adapters[i].parameters() if t.requires_grad]
     if trained and probe_loss(expected).requires_grad:
-        grads = [
-            torch.autograd.grad(probe_loss(y), trained, materialize_grads=True)
-            for y in (got, expected)
-        ]
+        grads = [_gradients_to(trained, y) for y in (got, expected)]
         case.agree(grads[0], grads[1], "the gradients through a bank and alone")
+
+
+def _gradients_to(tensors: list[Tensor], output: object) -> list[Tensor]:
+    return list(torch.autograd.grad(probe_loss(output), tensors, materialize_grads=True))
 
 
 def check_packed(
@@ -324,10 +316,7 @@ def check_packed(
     trained = [t for adapter in adapters for t in adapter.parameters() if t.requires_grad]
     if probe_loss(expected).requires_grad:
         trained += [] if weights is None else [weights]
-        grads = [
-            list(torch.autograd.grad(probe_loss(y), trained, materialize_grads=True))
-            for y in (got, expected)
-        ]
+        grads = [_gradients_to(trained, y) for y in (got, expected)]
         for found in grads if weights is not None else ():  # a sequence alone has one weight
             found[-1] = torch.stack([found[-1][where].sum((0, 1)) for where in sequences])
         case.agree(grads[0], grads[1], "the gradients of the packed sequences and of each alone")
