@@ -9,7 +9,7 @@ from .._check.compare import outputs_of
 from .._distributed.gather import gather
 from .._errors import OptionError, RowError, UnsupportedError
 from .._value.adapter import Adapter, assemble
-from .._value.entries import pack, untied
+from .._value.entries import pack, unpack, untied
 from .._value.selection import Selection
 
 LossFn = Callable[..., Tensor]
@@ -103,18 +103,19 @@ def _row_gradients(
     trained = list(adapter.parameters())
     wanted = {id(t) for t in trained if t.requires_grad} or {id(t) for t in trained}
     with torch.enable_grad():
-        views = [
-            t.detach().requires_grad_(id(t) in wanted).expand(count, *t.shape)
+        # One view for each tensor, so that one which two layers share gets the gradient of both.
+        views = {
+            id(t): t.detach().requires_grad_(id(t) in wanted).expand(count, *t.shape)
             for t in adapter.tensors
-        ]
-        layout, tensors = pack(untied(Selection(adapter.layout, tuple(views), None).entries()))
+        }
+        entries = unpack(adapter.layout, [views[id(t)] for t in adapter.tensors])
+        layout, tensors = pack(untied(entries))
         losses = loss_fn(Selection(layout, tensors, None), *batch)
         if not isinstance(losses, Tensor) or losses.shape != (count,):
             got = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
             raise OptionError(f"loss_fn must return one loss per row, shape ({count},), got {got}")
         total = losses.sum() if only is None else losses[only]
-    by_id = {id(t): view for t, view in zip(adapter.tensors, views, strict=True)}
-    inputs = [by_id[id(t)] for t in trained if id(t) in wanted]
+    inputs = [views[id(t)] for t in trained if id(t) in wanted]
     found = iter(_gradients(total, inputs))
     grads = [next(found) if id(t) in wanted else None for t in trained]
     if all(grad is None for grad in grads):

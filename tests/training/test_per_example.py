@@ -34,6 +34,20 @@ def test_the_scalar_case(reentrant):
     assert (values(grads["fc"].a), values(grads["fc"].b), p["fc"].a.grad) == ([2, 6], [1, 3], None)
 
 
+def test_a_factor_that_two_layers_share_gets_the_gradient_of_both():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3)).requires_grad_(False)
+    own = randomized(lx.init(model, rank=2))
+    adapter = lx.Adapter({"0": own["0"], "1": own["1"]._replace(a=own["0"].a)})
+    forward, x = lx.functional(model), torch.randn(5, 4)
+
+    def loss(adapter, x):
+        return forward(adapter, x).square().sum(1)
+
+    grads = lx.per_example_grads(loss, adapter, x)
+    assert_near(list(grads.parameters()), looped(loss, adapter, x))
+
+
 @pytest.mark.parametrize(
     ("family", "options", "mode"),
     [
