@@ -165,6 +165,7 @@ def pack(entries: Mapping[str, Entry]) -> tuple[Layout, tuple[Tensor, ...]]:
 
 
 def unpack(layout: Layout, tensors: Iterable[Tensor]) -> dict[str, Entry]:
+    entries: dict[str, Entry]
     entries, flat, start = {}, tuple(tensors), 0
     for path, kind, names, options in outline(layout):
         if names == _BARE and len(options) == 1:  # most entries, in a quarter of the steps
