@@ -26,15 +26,15 @@ from .opacus import Opacus
 from .peft import PeftAdapters, PeftLayers
 from .sentence_transformers import SentenceTransformers
 from .torchtune import Torchtune
-from .transformers import layers, quantized
+from .transformers import layers
 from .transformers.calls import TransformersCalls
 from .transformers.models import Transformers
 from .transformers.renames import TransformersRenames
 from .trl import Trl
 
-LIBRARY_RULES.update(quantizers.RULES | layers.RULES | quantized.RULES)
+LIBRARY_RULES.update(quantizers.RULES | layers.RULES)
 QUANTIZERS.extend(
-    [quantizers.BitsAndBytes(), quantizers.TorchAo(), quantized.TransformersQuantizers()]
+    [quantizers.BitsAndBytes(), quantizers.TorchAo(), layers.TransformersQuantizers()]
 )
 PLACEMENTS.extend([AccelerateHooks(), DeepSpeed(), GroupOffload(), Fsdp()])
 # A bound model's mixins come in this order, so an earlier library's methods wrap a later one's.

@@ -10,9 +10,11 @@ from .._model.placements import Placement
 
 def _is_partitioned(parameter: nn.Parameter | None) -> bool:
     """The second test needs none of DeepSpeed's names."""
-    state = {} if parameter is None else vars(parameter)
+    if parameter is None:
+        return False
+    state = vars(parameter)
     is_marked = any(type(value).__module__.startswith("deepspeed.") for value in state.values())
-    return "ds_id" in state or (is_marked and parameter is not None and not parameter.numel())
+    return "ds_id" in state or (is_marked and not parameter.numel())
 
 
 class DeepSpeed(Placement):

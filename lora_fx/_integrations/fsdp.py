@@ -5,7 +5,7 @@ This file uses their private state. tests/distributed/ pins it, on real processe
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -43,18 +43,16 @@ class Fsdp(Placement):
         units = _fsdp1_units(wrapper)
         if not units:
             return None
-        found: dict[int, dict[str, Tensor]] = {}
+        found: dict[nn.Module | None, dict[str, Tensor]] = {}
         for unit in units:
             if own := [m for m in _members(unit.module) if isinstance(m, Slots)]:
                 with type(unit).summon_full_params(unit, recurse=False, writeback=False):
                     for slots in own:
-                        found[id(slots)] = {
-                            n: getattr(slots, n).detach().clone() for n in slots.fields
-                        }
+                        found[slots] = {n: getattr(slots, n).detach().clone() for n in slots.fields}
         return {
             join(path, SLOTS, name): tensor
             for path in cast(Bound, bound)._lora_fx_below
-            for name, tensor in found.get(id(locate(bound, join(path, SLOTS))), {}).items()
+            for name, tensor in found.get(locate(bound, join(path, SLOTS)), {}).items()
         }
 
     def while_merging(
@@ -64,9 +62,8 @@ class Fsdp(Placement):
             raise UnsupportedError(
                 "merge into the plain model, before FSDP wraps it (FSDP2 is fine)"
             )
-        return (
-            _sharded_again(model, merged) if any(map(_is_fsdp2, model.modules())) else nullcontext()
-        )
+        is_sharded = any(map(_is_fsdp2, model.modules()))
+        return _sharded_again(model, merged) if is_sharded else nullcontext()
 
     def is_stateful_wrapper(self, cls: type) -> bool:
         return any(is_subclass(cls, "torch", name) for name in _WRAPPERS)
@@ -75,7 +72,8 @@ class Fsdp(Placement):
         dist = torch.distributed
         if not (dist.is_available() and dist.is_initialized()):
             return None
-        units = _fsdp1_units(model)
+        if not (units := _fsdp1_units(model)):
+            return None
         for unit in units:  # FSDP sets itself up around the first object called: never a twin
             unit.check_is_root()
         _refuse_split_ties(model, units)
@@ -109,7 +107,7 @@ def _refuse_split_ties(model: nn.Module, units: "list[FullyShardedDataParallel]"
         path = key if locate(model, key) is not None else key.rpartition(".")[0]
         return unit_of.get(id(locate(model, join(path, SLOTS))))
 
-    for key, tied in binding.tied.items() if units else ():
+    for key, tied in binding.tied.items():
         if unit_holding(key) != unit_holding(tied.source):
             raise UnsupportedError(
                 f"{key!r} shares the adapter's tensors with {tied.source!r}, but FSDP has put them "
@@ -167,19 +165,19 @@ def _sharded_again(model: nn.Module, merged: nn.Module) -> Iterator[None]:
     mesh = next(iter(spread.values())).device_mesh
     for name, unit in reversed(list(model.named_modules())):
         if _is_fsdp2(unit):
-            shard = cast(Callable[..., object], fully_shard)
-            shard(merged.get_submodule(name), **{"mesh": mesh} | _options(cast("FSDPModule", unit)))
+            options: dict[str, Any] = {"mesh": mesh} | _options(unit)
+            fully_shard(merged.get_submodule(name), **options)
     for name, parameter in values.items():
         assign(merged, name, parameter)  # FSDP2 takes these up at its first forward
 
 
-def _options(unit: "FSDPModule") -> dict[str, object]:
+def _options(unit: Any) -> dict[str, Any]:
     """The arguments that `fully_shard` was given for a unit."""
     require_names("torch", "merging under FSDP2", unit, "_get_fsdp_state")
     state = unit._get_fsdp_state()
     names = "_fsdp_param_group _mp_policy _auto_reshard_after_forward"
     require_names("torch", "merging under FSDP2", state, names)
-    group, options = state._fsdp_param_group, dict[str, object](mp_policy=state._mp_policy)
+    group, options = state._fsdp_param_group, {"mp_policy": state._mp_policy}
     if group is not None:
         options |= {"mesh": group.mesh_info.mesh, "offload_policy": group.offload_policy}
         if not state._auto_reshard_after_forward:

@@ -27,9 +27,8 @@ class Hub(FileFormat):
     def download(
         self, name: str, files: Sequence[str], revision: str | None, token: str | bool | None
     ) -> Found | None:
-        if not re.fullmatch(f"{_NAME}/{_NAME}", name) or name.endswith(
-            (".safetensors", ".bin", ".pt")
-        ):
+        is_file = name.endswith((".safetensors", ".bin", ".pt"))
+        if is_file or not re.fullmatch(f"{_NAME}/{_NAME}", name):
             return None
         for file in files:
             if (weights := _fetch(name, file, revision, token)) is not None:
@@ -54,9 +53,7 @@ class Hub(FileFormat):
         fields = ["library_name: peft", "tags:", "- lora"]
         # The hub refuses an upload whose base_model is a local path.
         if re.fullmatch(f"({_NAME}/)?{_NAME}", origin.base) and not os.path.exists(origin.base):
-            fields.insert(
-                0, f"base_model: {json.dumps(origin.base)}"
-            )  # JSON's quoting is YAML's too
+            fields.insert(0, f"base_model: {json.dumps(origin.base)}")  # YAML reads JSON's quoting
         return {CARD: _CARD.format(fields="\n".join(fields))}
 
 

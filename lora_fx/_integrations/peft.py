@@ -1,7 +1,7 @@
 """PEFT's live objects as a source, and what PEFT refuses to run. Its format is in `_files/`."""
 
 from enum import Enum
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import nn
 
@@ -17,7 +17,6 @@ from .._value.entries import Tokens
 
 if TYPE_CHECKING:
     from peft import PeftModel
-    from peft.tuners.lora import LoraLayer
 
 # PEFT keeps these two sets inside the function that raises, so a test compares them with it.
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
@@ -57,12 +56,10 @@ class PeftAdapters(FileFormat):
         if problem := type_problem(config):
             raise FileError(f"the PeftModel {problem}")
         config["peft_version"] = peft.__version__
-        layers = {
-            p: cast("LoraLayer", m) for p, m in walk(base) if name in getattr(m, "lora_dropout", ())
+        layers: dict[str, Any] = {
+            path: m for path, m in walk(base) if name in getattr(m, "lora_dropout", ())
         }
-        if model is None or any(
-            is_a(module, "peft", "BaseTunerLayer") for module in model.modules()
-        ):
+        if model is None or any(is_a(m, "peft", "BaseTunerLayer") for m in model.modules()):
             if any(layer.merged for layer in layers.values()):
                 raise FileError("the PeftModel is merged: call its unmerge_adapter() first")
             model = _unloaded(base)
@@ -117,15 +114,15 @@ def _plain(value: object) -> object:
 
 def _unloaded(base: nn.Module) -> nn.Module:
     """A copy of the model without PEFT's layers."""
-    model: nn.Module = owned_copy(base, lambda _: False)
-    pending = [model]
-    while pending:
-        children = pending.pop()._modules
-        for name, child in children.items():
-            while child is not None and (
-                inner := [key for cls, key in _WRAPPERS.items() if is_a(child, "peft", cls)]
-            ):
-                child = getattr(child, inner[0])
-            children[name] = child
-            pending += [] if child is None else [child]
+    model = owned_copy(base, lambda _: False)
+    for module in model.modules():
+        for name, child in module._modules.items():
+            module._modules[name] = _original(child)
     return model
+
+
+def _original(layer: nn.Module | None) -> nn.Module | None:
+    for wrapper, inner in _WRAPPERS.items():
+        if is_a(layer, "peft", wrapper):
+            return _original(getattr(layer, inner))
+    return layer

@@ -22,8 +22,6 @@ _BITSANDBYTES: dict[str, type[nn.Module]] = {
     "Embedding4bit": nn.Embedding,
     "Embedding8bit": nn.Embedding,
 }
-
-
 RULES = {
     # These have a forward of their own, which computes what `nn.Linear`'s does.
     ("bitsandbytes", "Linear4bit"): Rule(),
@@ -40,9 +38,9 @@ class BitsAndBytes(Quantizer):
         return hasattr(weight, "quant_state")
 
     def unpacked(self, module: nn.Module, weight: Tensor) -> Tensor | None:
-        return (
-            _unpacked_4_bits(weight) if self.is_packed(weight) else _unpacked_8_bits(module, weight)
-        )
+        if self.is_packed(weight):
+            return _unpacked_4_bits(weight)
+        return _unpacked_8_bits(module, weight)
 
     def lacks_backward(self, weight: Tensor) -> bool:
         return _is_repacked(weight)
@@ -81,9 +79,8 @@ class TorchAo(Quantizer):
 
     def is_quantized_class(self, cls: type) -> bool:
         """torch's own quantized layers keep their weights outside their parameters and buffers."""
-        is_theirs = cls.__module__.startswith(
-            ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quant")
-        )
+        homes = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quant")
+        is_theirs = cls.__module__.startswith(homes)
         return is_theirs and cls.__name__.startswith("Linear") and hasattr(cls, "weight")
 
     def plain_class(self, layer: nn.Module) -> type[nn.Module] | None:

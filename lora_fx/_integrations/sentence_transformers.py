@@ -4,26 +4,25 @@ The library saves each of its modules through that module's own weights, which a
 a bound model saves its merged form, which the plain library opens, and what a resume needs.
 """
 
-import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
-from .._bind.bound import Bound
 from .._bind.merge import merge
 from .._bind.saving import outside_adapter
-from .._errors import FileError, MismatchError, UnsupportedError, listing
-from .._files.atomic import CONFIG, replace_file, writing_to
+from .._errors import FileError, MismatchError, listing
+from .._files.atomic import CONFIG
 from .._layers.quantized import is_quantized
 from .._libraries import refuse_release
-from .._model.libraries import Mixin, ModelLibrary
+from .._model.libraries import ModelLibrary
 from .._model.tree import is_adapters, is_subclass
 from .._value.adapter import as_adapter
+from .mixins import Mixin, refusing, write_resume_file
 
 _RESUME = "lora_fx_state.safetensors"
 _MODELS = ("BaseModel", "SentenceTransformer", "CrossEncoder", "SparseEncoder")
@@ -44,27 +43,18 @@ class BoundEncoder(Mixin):
         """Save the merged model. `save_pretrained`, `push_to_hub` and the trainer all call this."""
         if path is None:  # the library's way to say "do not save"
             return
-        folder, bound = Path(path), cast(Bound, self)
+        folder = Path(path)
         if (folder / CONFIG).exists():
             raise FileError(
                 f"{folder} holds an adapter, which sentence-transformers would load in place of "
                 "this model or on top of it: choose another folder"
             )
-        merged = merge(bound, dequantize=any(map(is_quantized, self.parameters())))
+        merged = merge(self, dequantize=any(map(is_quantized, self.parameters())))
         merged.save(os.fspath(path), *args, **kwargs)
         # A new head or an unfrozen weight is in the merged model, and a resume needs it too.
-        others = outside_adapter(bound, as_adapter(bound.adapter))
-        tensors = {
-            key: tensor.detach().cpu().contiguous().clone()
-            for key, tensor in self.state_dict().items()
-            if is_adapters(key) or key in others
-        }
-        try:
-            with writing_to(folder):
-                write = functools.partial(save_file, tensors)
-                replace_file(folder / _RESUME, write, like=folder / "modules.json")
-        except (OSError, SafetensorError) as error:
-            raise FileError(f"saved the model, but not {folder / _RESUME}: {error}") from error
+        others = outside_adapter(self, as_adapter(self.adapter))
+        state = {k: t for k, t in self.state_dict().items() if is_adapters(k) or k in others}
+        write_resume_file(folder / _RESUME, state, beside="modules.json", saved="the model")
 
     @classmethod
     def _load_with_module_classes(cls, path: str, *_: object, **__: object) -> _Checkpoint:
@@ -99,11 +89,10 @@ class BoundEncoder(Mixin):
 class BoundPart:
     """Mixed into the class of an adapted module of the library's, such as a `Transformer`."""
 
-    def save(self, *_: object, **__: object) -> NoReturn:
-        raise UnsupportedError(
-            "save() of one part would miss a bound model's adapter: bind the SentenceTransformer "
-            "itself and save that, or save this part of lx.merge(bound)"
-        )
+    save = refusing(
+        "save() of one part would miss a bound model's adapter: bind the SentenceTransformer "
+        "itself and save that, or save this part of lx.merge(bound)"
+    )
 
 
 class SentenceTransformers(ModelLibrary):

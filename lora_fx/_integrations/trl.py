@@ -10,15 +10,15 @@ from types import FrameType
 from typing import Any, cast
 
 import torch
-from torch import nn
 
-from .._bind.bound import Bound
 from .._bind.reference import reference
 from .._bind.weights import merged_parameters
 from .._errors import UnsupportedError
 from .._libraries import refuse_release, require_api, require_names
-from .._model.libraries import Mixin, ModelLibrary
-from .._model.tree import is_a, is_subclass
+from .._model.libraries import ModelLibrary
+from .._model.tree import is_a
+from .mixins import Mixin
+from .transformers.origin import is_pretrained_class
 
 # The trainers that load a reference by the model's name when they are given none.
 _LOADING_A_REFERENCE = ("DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer")
@@ -48,13 +48,12 @@ class InTrl(Mixin):
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, nn.Parameter]]:
+    ) -> Iterator[tuple[str, Any]]:
         """As usual, except that TRL's weight syncs to vLLM get the merged weights."""
         if not torch.compiler.is_compiling() and (caller := _caller_in_trl()) is not None:
             name = f"{caller.f_globals['__name__']}.{caller.f_code.co_name}"
             if "vllm" in name:
-                merged = merged_parameters(cast(Bound, self))
-                return cast(Iterator[tuple[str, nn.Parameter]], merged)
+                return merged_parameters(self)
             if self._lora_fx_feeds_vllm and _NOT_SYNCS.isdisjoint(name.split(".")):
                 refuse_release("trl", _VLLM, f"{name} reads the weights, and may send them to vLLM")
         return super().named_parameters(prefix, recurse, remove_duplicate)
@@ -104,4 +103,4 @@ def _require_usable_options(trainer: Any) -> None:
 
 class Trl(ModelLibrary):
     def root_mixins(self, cls: type) -> list[type]:
-        return [InTrl] if is_subclass(cls, "transformers", "PreTrainedModel") else []
+        return [InTrl] if is_pretrained_class(cls) else []

@@ -1,7 +1,6 @@
 """`ModelLibrary`: what lora_fx asks of a library that defines, wraps or trains models."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -11,12 +10,6 @@ from .tree import Modules
 # By a tensor's path: the rows that are new, or None if all of it is. Or, for a whole model, the
 # error that a save must raise because the library no longer shows which tensors are new.
 Fresh = dict[str, range | str | None]
-
-# The base of a class that is mixed into a bound model. The model's own class comes after it.
-if TYPE_CHECKING:
-    Mixin = nn.Module
-else:
-    Mixin = object
 
 
 class ModelLibrary:

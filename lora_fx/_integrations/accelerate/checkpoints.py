@@ -13,9 +13,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._libraries import require_api
-from ..._model.libraries import Mixin
 from ..._model.tree import bare_key, is_adapters
 from ..._torch.modules import COMPILED
+from ..mixins import Mixin
 
 _SAVING, _LOADING = "_get_model_state_dict", "_set_model_state_dict"
 _ARGUMENTS = {
@@ -78,13 +78,13 @@ class SavesAdapterOnly(Mixin):
     An FSDP wrapper's own hook, which runs after the model's part, fails if a key has gone.
     """
 
-    def _save_to_state_dict(self, *args: object, **kwargs: object) -> None:
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         outer = _asked_for_adapter_only(_SAVING)
         if outer is not None and _drop_the_base not in outer._state_dict_hooks.values():
             outer.register_state_dict_post_hook(_drop_the_base)
         super()._save_to_state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, *args: object, **kwargs: object) -> None:
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         outer = _asked_for_adapter_only(_LOADING)
         if outer is not None and _excuse_the_base not in outer._load_state_dict_post_hooks.values():
             outer.register_load_state_dict_post_hook(_excuse_the_base)

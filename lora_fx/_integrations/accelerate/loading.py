@@ -1,38 +1,18 @@
 """How accelerate shards a model: by the names of classes, and by way of the meta device."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 
 from ..._bind.slots import Slots
-from ..._libraries import require_api
-from ..._model.libraries import Mixin, ModelLibrary
-from ..._model.tree import is_subclass
+from ..._model.libraries import ModelLibrary
+from ..mixins import Mixin
+from ..transformers.origin import is_pretrained_class
 from .checkpoints import SavesAdapterOnly, fsdp_version
 
 _UNITS = "_no_split_modules"
-
-
-def sent_by_the_first_rank(module: nn.Module, name: str) -> Tensor | None:
-    """Zeros, on a rank that leaves its weights on the meta device until accelerate shards them.
-
-    What starts from those, such as a head that is trained whole, is then overwritten with the
-    first rank's values. Without this `lx.init` would raise on every rank but the first.
-    """
-    dist = torch.distributed
-    if "transformers" not in sys.modules or not (dist.is_available() and dist.is_initialized()):
-        return None
-    require_api("transformers", "a sharded load", {"integrations.fsdp.is_fsdp_enabled": ""})
-    from transformers.integrations.fsdp import is_fsdp_enabled
-
-    if not is_fsdp_enabled() or dist.get_rank() == 0:
-        return None
-    tensor: Tensor = getattr(module, name)
-    return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
 
 class KeepsTies(Mixin):
@@ -80,18 +60,17 @@ class NamesItsUnits(Mixin):
     """
 
     @property
-    def _no_split_modules(self) -> object:
+    def _no_split_modules(self) -> Any:
         names = vars(self).get(_UNITS, getattr(super(), _UNITS, None))
         if not names or fsdp_version() != 1 or _ties(self):  # units cannot share a Parameter
             return names
         return type(names)([*names, Slots.__name__])
 
     @_no_split_modules.setter
-    def _no_split_modules(self, names: object) -> None:
+    def _no_split_modules(self, names: Any) -> None:
         vars(self)[_UNITS] = names
 
 
 class Accelerate(ModelLibrary):
     def root_mixins(self, cls: type) -> list[type]:
-        has_units = is_subclass(cls, "transformers", "PreTrainedModel")
-        return [SavesAdapterOnly, KeepsTies, *([NamesItsUnits] if has_units else [])]
+        return [SavesAdapterOnly, KeepsTies, *([NamesItsUnits] if is_pretrained_class(cls) else [])]

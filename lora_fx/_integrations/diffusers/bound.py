@@ -1,19 +1,16 @@
 """A bound diffusers model: its own LoRA switches, its memory savers, and `save_pretrained`."""
 
 import functools
-from collections.abc import Callable
-from typing import NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 
 from ..._bind.merge import merge
-from ..._errors import UnsupportedError
+from ..._call.conventions import Method
 from ..._model.pipelines import as_module
-from ..._model.tree import is_subclass
+from ..mixins import refusing
 from .memory import without_slots
-
-Method = Callable[..., object]
 
 # diffusers' methods that act on PEFT's layers, of which a bound model has none, by the way out.
 _WAYS_OUT = {
@@ -44,32 +41,19 @@ _WAYS_OUT = {
 
 def refusals(cls: type) -> dict[str, Method]:
     """In place of each of those methods that the class has, one that raises."""
-
-    def refusing(name: str, way_out: str) -> Method:
-        def method(self: object, *args: object, **kwargs: object) -> NoReturn:
-            raise UnsupportedError(
-                f"{name}() is for the adapters that diffusers loads, and would not reach the one "
-                f"that lx.bind gave this {cls.__name__}: {way_out}"
-            )
-
-        return method
-
     return {
-        name: refusing(name, way_out)
+        name: refusing(
+            f"{name}() is for the adapters that diffusers loads, and would not reach the one "
+            f"that lx.bind gave this {cls.__name__}: {way_out}"
+        )
         for way_out, names in _WAYS_OUT.items()
         for name in names
         if hasattr(cls, name)
     }
 
 
-def _is_model(cls: type) -> bool:
-    return is_subclass(cls, "diffusers", "ModelMixin")
-
-
-def model_mixin(cls: type) -> type | None:
-    if not _is_model(cls):
-        return None
-    save, offload = (getattr(cls, name) for name in ("save_pretrained", "enable_group_offload"))
+def model_mixin(cls: Any) -> type:
+    save, offload = cls.save_pretrained, cls.enable_group_offload
 
     @functools.wraps(save)  # a pipeline reads the signature to see which options to pass
     def save_pretrained(self: nn.Module, *args: object, **kwargs: object) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -13,6 +13,7 @@ from torch import Tensor
 from ..._bind.merge import merge
 from ..._bind.saving import bound_in
 from ..._call.arguments import is_off
+from ..._call.conventions import Kwargs, Method
 from ..._errors import RowError
 from ..._libraries import load_integrations
 from ..._model.parts import entries_of_whole
@@ -22,10 +23,10 @@ from ..._value.adapter import as_adapter, assemble
 from ..._value.entries import pack
 from ..._value.origin import Origin
 from ..._value.selection import Selection
-from .bound import Method, refusals
+from .bound import refusals
 from .components import is_text_encoder, models_of
 from .memory import reclaim_adapter, without_slots
-from .steering import Run, Steered, by_prompt, has_peft_layers, scale_in
+from .steering import Run, Steered, Steering, by_prompt, has_peft_layers, scale_in
 
 if TYPE_CHECKING:
     from diffusers.pipelines.pipeline_utils import DiffusionPipeline
@@ -72,7 +73,8 @@ class BoundPipeline:
         is_linear = super().__getattribute__("_lora_fx_held").is_linear
         if name not in is_linear:
             return value
-        return Steered(value, run, 1 if is_text_encoder(name) else run.images, is_linear[name])
+        repeats = 1 if is_text_encoder(name) else run.images
+        return Steered(value, Steering(run, repeats, is_linear[name]))
 
     def __reduce_ex__(self, _: object) -> tuple[object, ...]:
         return _blank, (self._lora_fx_class,), vars(self)
@@ -145,7 +147,7 @@ def _others_take_a_scale(pipeline: BoundPipeline) -> bool:
 
 
 def _choice(
-    pipeline: BoundPipeline, enabled: bool | Tensor, arguments: Mapping[str, object]
+    pipeline: BoundPipeline, enabled: bool | Tensor, arguments: Kwargs
 ) -> dict[str, Tensor]:
     choice = {} if is_off(enabled) else by_prompt(pipeline._lora_fx_held.selection, enabled)
     prompts = arguments.get("prompt")
@@ -160,9 +162,7 @@ def _choice(
     return choice
 
 
-def _new_run(
-    pipeline: BoundPipeline, enabled: bool | Tensor, arguments: Mapping[str, object]
-) -> Run:
+def _new_run(pipeline: BoundPipeline, enabled: bool | Tensor, arguments: Kwargs) -> Run:
     choice = _choice(pipeline, enabled, arguments)
     counts = [n for name, n in arguments.items() if name.endswith("_per_prompt")]
     images = next((n for n in counts if isinstance(n, int)), 1)
@@ -196,7 +196,7 @@ def _saving_merged(method: Method) -> Method:
         if self.adapter is None:
             method(self, *args, **kwargs)
             return
-        merged = cast("DiffusionPipeline", merge(self))
+        merged = merge(self)
         vars(merged).update({name: as_module(m) for name, m in models_of(merged).items()})
         method(merged, *args, **kwargs)
 

@@ -11,12 +11,12 @@ from ..._libraries import require_names
 from ..._model.exposure import globals_in
 from ..._model.tree import is_a
 from .components import is_pipeline
-from .memory import registries
+from .memory import hooks_in, registries
 
 
 def give_own_hooks(model: nn.Module) -> None:
     """Else a hook that is added to a copy, or a cache that it fills, would show in the original."""
-    managers: dict[int, object] = {}
+    copies: dict[int, object] = {}
     for registry in registries(model):
         registry._hook_order = list(registry._hook_order)
         for hook in registry.hooks.values():
@@ -25,18 +25,14 @@ def give_own_hooks(model: nn.Module) -> None:
                     require_names("diffusers", "a block cache", value, "_state_cache")
                     fresh = copy.copy(value)
                     fresh._state_cache = {}
-                    vars(hook)[name] = managers.setdefault(id(value), fresh)
+                    vars(hook)[name] = copies.setdefault(id(value), fresh)
                 elif name in ("state", "shared_state") or type(value).__name__.endswith("State"):
-                    vars(hook)[name] = managers.setdefault(id(value), copy.copy(value))
-
-
-def has_a_cache(model: nn.Module) -> bool:
-    return any(hook._is_stateful for r in registries(model) for hook in r.hooks.values())
+                    vars(hook)[name] = copies.setdefault(id(value), copy.copy(value))
 
 
 def follow_timesteps_of(pipeline: object, model: nn.Module) -> None:
     """Some caches are given `lambda: pipe.current_timestep`, which reads the original pipeline."""
-    for hook in [hook for registry in registries(model) for hook in registry.hooks.values()]:
+    for hook in hooks_in(model):
         vars(hook).update(_callbacks_for(pipeline, hook, ()))
 
 
@@ -78,7 +74,7 @@ def _cell_reading(pipeline: object, cell: CellType, above: tuple[int, ...]) -> C
     return cell if held is cell.cell_contents else CellType(held)
 
 
-class _KnownBlock:
+class KnownBlock:
     """The caches look a block up by its exact class, and `lx.bind` gives it a new one."""
 
     def __init_subclass__(cls) -> None:
@@ -87,9 +83,3 @@ class _KnownBlock:
             from diffusers.hooks._helpers import TransformerBlockRegistry as Blocks
 
             Blocks.register(cls, copy.copy(Blocks.get(vars(cls).get("_lora_fx_class", cls))))
-
-
-def block_mixin(cls: type) -> type | None:
-    return (
-        _KnownBlock if cls.__module__.startswith("diffusers.") and "Block" in cls.__name__ else None
-    )

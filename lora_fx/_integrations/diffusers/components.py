@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, TypeGuard
 from torch import nn
 
 from ..._libraries import require_api
-from ..._model.tree import is_a
+from ..._model.tree import is_a, is_subclass
+from ..._torch.constant import class_constant
 
 if TYPE_CHECKING:
     from diffusers.pipelines.pipeline_utils import DiffusionPipeline
@@ -20,6 +21,11 @@ _ADAPTABLE = re.compile(r"(unet|transformer|text_encoder)(_\d+)?")
 
 def is_pipeline(value: object) -> "TypeGuard[DiffusionPipeline]":
     return is_a(value, "diffusers", "DiffusionPipeline")
+
+
+@class_constant
+def is_model_class(cls: type) -> bool:
+    return is_subclass(cls, "diffusers", "ModelMixin")
 
 
 def is_text_encoder(name: str) -> bool:
@@ -42,7 +48,7 @@ def loadable(cls: type) -> list[str]:
 
 def kind_of(model: nn.Module) -> str | None:
     """`UNET` or `TRANSFORMER`, if this is a denoiser."""
-    if not is_a(model, "diffusers", "ModelMixin"):
+    if not is_model_class(type(model)):
         return None
     names = " ".join(cls.__name__ for cls in type(model).__mro__)
     return UNET if "UNet" in names else TRANSFORMER if "Transformer" in names else None

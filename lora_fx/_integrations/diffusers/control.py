@@ -6,9 +6,8 @@ zero: without the adapter, that copy ignores the control image.
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import cast
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -38,11 +37,15 @@ def stored_width(tensors: Mapping[str, Tensor]) -> int:
     return max((a.shape[-1] for a in found), default=0)
 
 
+def input_width(model: Any) -> int | None:
+    """How many input channels a Flux denoiser takes. For any other model, None."""
+    is_flux = is_a(model, "diffusers", "FluxTransformer2DModel")
+    return model.x_embedder.in_features if is_flux else None
+
+
 def needs_widening(model: nn.Module, width: int) -> bool:
-    model = unwrap(model)
-    if not is_a(model, "diffusers", "FluxTransformer2DModel"):
-        return False
-    return width == 2 * cast(nn.Linear, model.x_embedder).in_features
+    own = input_width(unwrap(model))
+    return own is not None and width == 2 * own
 
 
 def takes_control(pipeline_class: type) -> bool:
@@ -70,8 +73,8 @@ def widened(model: nn.Module) -> nn.Module:
             "would not know of: load and bind first, and offload the result"
         )
     outer = owned_copy(model, requires_grad=lambda parameter: parameter.requires_grad)
-    twin = unwrap(outer)
-    old, dtype = cast(nn.Linear, twin.x_embedder), cast(torch.dtype, twin.dtype)
+    twin: Any = unwrap(outer)
+    old, dtype = twin.x_embedder, twin.dtype
     is_cast = "_diffusers_hook" in vars(old)  # layerwise casting keeps plain values in fp8
     is_packed = is_quantized_layer(old) and not is_cast
     weight = dequantized(old, old.weight) if is_packed else old.weight.detach()
@@ -80,5 +83,5 @@ def widened(model: nn.Module) -> nn.Module:
     new.weight = nn.Parameter(padded, old.weight.requires_grad)
     new.bias = nn.Parameter(old.bias.detach().to(dtype), old.bias.requires_grad)
     twin.x_embedder = new
-    twin.register_to_config(in_channels=new.in_features, out_channels=twin.out_channels)  # type: ignore[operator]
+    twin.register_to_config(in_channels=new.in_features, out_channels=twin.out_channels)
     return outer

@@ -6,7 +6,7 @@ the stored tensors that it was made from.
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -81,8 +81,8 @@ def convert(state: State, loader: type, denoiser: nn.Module) -> list[tuple[str, 
     ]
 
 
-def _traced(state: State, loader: type, **options: object) -> list[tuple[str, Converted]]:
+def _traced(state: State, loader: Any, **options: object) -> list[tuple[str, Converted]]:
     with _Tracing(state) as tracing:
-        result = loader.lora_state_dict(dict(state), **options)  # type: ignore[attr-defined]
+        result = loader.lora_state_dict(dict(state), **options)
     converted: State = result[0] if isinstance(result, tuple) else result
     return [(key, Converted(tensor, tracing.sources(tensor))) for key, tensor in converted.items()]

@@ -28,7 +28,29 @@ class DiffusersFiles(FileFormat):
     def respelled(
         self, source: Source, modules: Modules | None, component: str | None
     ) -> Source | None:
-        return _for_one_model(source, modules, component)
+        if source.config is not None:
+            saved = _saved_components(source)
+            if modules is None or not saved or any(name in modules for name in saved):
+                return None
+            # The keys alone do not show a pipeline: GPT-2 has a "transformer" too.
+            if "Pipeline" not in str(source.config.get("auto_mapping")):
+                return None
+            return _saved_part(source, _chosen(source, saved, component))
+        is_denoiser = modules is not None and kind_of(modules[""]) is not None
+        is_peft = any("base_model.model." in key for key in source.tensors)
+        is_torchtunes = any(".lora_a." in key for key in source.tensors)
+        if not source.tensors or is_torchtunes or (is_peft and not is_denoiser):
+            return None
+        parts = sorted_by_component(source, lambda _: modules, None, component)
+        if modules is None and component is None and len(parts) > 1:
+            return _as_source(source, "all", Part.together(parts))
+        others = [name for name in parts if not is_text_encoder(name)]
+        if is_denoiser and component in _DENOISERS and component not in parts and len(others) == 1:
+            component = others[0]
+        name = _chosen(source, list(parts), component)
+        if modules is not None and needs_widening(modules[""], stored_width(parts[name].tensors)):
+            raise FileError(f"cannot load {source.label} for a bare denoiser, as {WAY_OUT}")
+        return _as_source(source, name, parts[name])
 
     def by_component(
         self, source: Source, model: nn.Module, component: str | None
@@ -37,30 +59,6 @@ class DiffusersFiles(FileFormat):
 
     def encode(self, encoded: Encoded) -> OtherFormat | None:
         return for_diffusers(encoded)
-
-
-def _for_one_model(source: Source, modules: Modules | None, component: str | None) -> Source | None:
-    if source.config is not None:
-        saved = _saved_components(source)
-        if modules is None or not saved or any(name in modules for name in saved):
-            return None
-        if "Pipeline" not in str(source.config.get("auto_mapping")):  # GPT-2 has a "transformer"
-            return None
-        return _saved_part(source, _chosen(source, saved, component))
-    is_denoiser = modules is not None and kind_of(modules[""]) is not None
-    is_peft = any("base_model.model." in key for key in source.tensors)
-    if (is_peft and not is_denoiser) or _is_another_tools(source):
-        return None
-    parts = sorted_by_component(source, lambda _: modules, None, component)
-    if modules is None and component is None and len(parts) > 1:
-        return _as_source(source, "all", Part.together(parts))
-    others = [name for name in parts if not is_text_encoder(name)]
-    if is_denoiser and component in _DENOISERS and component not in parts and len(others) == 1:
-        component = others[0]
-    name = _chosen(source, list(parts), component)
-    if modules is not None and needs_widening(modules[""], stored_width(parts[name].tensors)):
-        raise FileError(f"cannot load {source.label} for a bare denoiser, as {WAY_OUT}")
-    return _as_source(source, name, parts[name])
 
 
 def _for_a_pipeline(source: Source, model: Components, component: str | None) -> dict[str, Source]:
@@ -102,10 +100,6 @@ def _for_a_pipeline(source: Source, model: Components, component: str | None) ->
         # `model` was made for this load, so the pipeline keeps its own denoiser.
         setattr(model, denoiser, widened(getattr(model, denoiser)))
     return {name: placed[name] for name in wanted}
-
-
-def _is_another_tools(source: Source) -> bool:
-    return not source.tensors or any(".lora_a." in key for key in source.tensors)
 
 
 def _chosen(source: Source, names: list[str], component: str | None) -> str:

@@ -16,8 +16,7 @@ from ..._model.tree import SLOTS, is_a
 
 if TYPE_CHECKING:
     from diffusers.hooks.group_offloading import ModuleGroup
-    from diffusers.hooks.hooks import HookRegistry
-
+    from diffusers.hooks.hooks import HookRegistry, ModelHook
 
 _HOOKS = "a model with hooks from diffusers"
 _HOOK_API = ("group_offloading.GroupOffloadingHook", "hooks.StateManager", "ModelHook._is_stateful")
@@ -27,16 +26,20 @@ def registries(model: nn.Module) -> "list[HookRegistry]":
     found = []
     for module in model.modules():
         require_hook_names("diffusers", module, "_diffusers_hook._hook_order")
-        found += [vars(module)["_diffusers_hook"]] if "_diffusers_hook" in vars(module) else []
+        if "_diffusers_hook" in vars(module):
+            found.append(vars(module)["_diffusers_hook"])
     if found:
         require_api("diffusers", _HOOKS, {f"hooks.{name}": None for name in _HOOK_API})
     return found
 
 
+def hooks_in(model: nn.Module) -> "list[ModelHook]":
+    return [hook for registry in registries(model) for hook in registry.hooks.values()]
+
+
 def _groups(model: nn.Module) -> "list[ModuleGroup]":
     """The groups of tensors that group offloading moves together, each once."""
-    hooks = [hook for registry in registries(model) for hook in registry.hooks.values()]
-    offloading = [hook for hook in hooks if is_a(hook, "diffusers", "GroupOffloadingHook")]
+    offloading = [h for h in hooks_in(model) if is_a(h, "diffusers", "GroupOffloadingHook")]
     return [*dict.fromkeys(vars(hook)["group"] for hook in offloading)]
 
 

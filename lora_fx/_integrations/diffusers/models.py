@@ -11,11 +11,13 @@ from ..._routing.spans import FIRST
 from ..._torch.constant import class_constant
 from ..._value.origin import Origin
 from ..._value.selection import Selection
+from ..transformers.origin import is_pretrained_class
 from .bound import model_mixin
-from .caches import block_mixin, give_own_hooks, has_a_cache
-from .components import PIPELINE, Components, is_text_encoder, kind_of, loadable
-from .steering import scale_in, steered, takes_scale
-from .text_encoders import encoder_mixin, refuse_a_lost_scale
+from .caches import KnownBlock, give_own_hooks
+from .components import PIPELINE, Components, is_model_class, is_text_encoder, kind_of, loadable
+from .memory import hooks_in
+from .steering import scale_in, steered
+from .text_encoders import TextEncoder, refuse_a_lost_scale
 
 # The layers that `fuse_qkv_projections` makes, and those whose weights it copies into each.
 _FUSED = {
@@ -24,8 +26,6 @@ _FUSED = {
     "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
     "to_added_kv": ("add_k_proj", "add_v_proj"),
 }
-
-
 # Denoisers in which the input of every layer has the batch on its first axis.
 _BATCH_FIRST = (
     "UNet2DConditionModel",
@@ -61,18 +61,32 @@ class Diffusers(ModelLibrary):
 
     def bypass(self, parent: nn.Module, name: str) -> str | None:
         is_newer, is_older = _is_attention(type(parent))
-        if is_newer:
-            return _fused_away(parent, name)
-        return _fused_away_by_processor(parent, name) if is_older else None
+        # The older class keeps its flag and its fused layers when it is unfused.
+        if not (is_newer or (is_older and "Fused" in type(parent.processor).__name__)):
+            return None
+        # A fused layer counts unless the flag says otherwise, so a release that renames it refuses.
+        if not getattr(parent, "fused_projections", True):
+            return None
+        for fused, parts in _FUSED.items():
+            if name in parts and fused in parent._modules:
+                return (
+                    f"fuse_qkv_projections() has copied its weight into {fused!r}, which runs in "
+                    "its place. Call unfuse_qkv_projections(), or lx.merge the adapter before "
+                    "fusing"
+                )
+        return None
 
     def after_copy(self, model: nn.Module) -> None:
         give_own_hooks(model)
 
     def root_mixins(self, cls: type) -> list[type]:
-        return [mixin for mixin in (model_mixin(cls), encoder_mixin(cls)) if mixin is not None]
+        mixins = [model_mixin(cls)] if is_model_class(cls) else []
+        is_encoder = is_pretrained_class(cls) and not hasattr(cls, "generate")
+        return [*mixins, TextEncoder] if is_encoder else mixins
 
     def inner_mixins(self, cls: type) -> list[type]:
-        return [mixin] if (mixin := block_mixin(cls)) else []
+        is_block = cls.__module__.startswith("diffusers.") and "Block" in cls.__name__
+        return [KnownBlock] if is_block else []
 
 
 class DiffusersCalls(CallConvention):
@@ -82,7 +96,7 @@ class DiffusersCalls(CallConvention):
         return steered(model, selection, kwargs)
 
     def takes_steering(self, cls: type) -> bool:
-        return takes_scale(cls)
+        return is_model_class(cls)
 
     def steering_argument(self, kwargs: Mapping[str, object]) -> str | None:
         scale = scale_in(kwargs)
@@ -92,7 +106,7 @@ class DiffusersCalls(CallConvention):
         refuse_a_lost_scale(model)
 
     def reuses_outputs(self, model: nn.Module) -> bool:
-        return has_a_cache(model)
+        return any(hook._is_stateful for hook in hooks_in(model))
 
 
 def _is_batch_first(module: nn.Module) -> bool:
@@ -107,19 +121,3 @@ def _is_attention(cls: type) -> tuple[bool, bool]:
     is_older = is_subclass(cls, "diffusers", "Attention")
     is_theirs = any(parent.__module__.startswith("diffusers.") for parent in cls.__mro__)
     return is_theirs and hasattr(cls, "fuse_projections") and not is_older, is_older
-
-
-def _fused_away(attention: nn.Module, name: str) -> str | None:
-    """A fused layer counts unless the flag says otherwise, so a release that renames it refuses."""
-    for fused, parts in _FUSED.items() if getattr(attention, "fused_projections", True) else ():
-        if name in parts and fused in attention._modules:
-            return (
-                f"fuse_qkv_projections() has copied its weight into {fused!r}, which runs in its "
-                "place. Call unfuse_qkv_projections(), or lx.merge the adapter before fusing"
-            )
-    return None
-
-
-def _fused_away_by_processor(attention: nn.Module, name: str) -> str | None:
-    """The older class keeps its flag and its fused layers when it is unfused."""
-    return _fused_away(attention, name) if "Fused" in type(attention.processor).__name__ else None

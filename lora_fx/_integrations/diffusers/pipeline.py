@@ -55,21 +55,15 @@ class DiffusersPipelines(PipelineLibrary):
         is_linear = {}
         for name, model in models.items():
             if own := entries_of_part(entries, name):
-                models[name] = bind(
-                    model,
-                    _share(adapter, own, model, name),
-                    row_axis=_axes_in(model, name, row_axis),
-                )
-                factors = untied(own).values()
+                share, axes = _share(adapter, own, model, name), _axes_in(model, name, row_axis)
+                models[name] = bind(model, share, row_axis=axes)
                 is_linear[name] = all(
-                    isinstance(f, Factors) and f.magnitude is None for f in factors
+                    isinstance(f, Factors) and f.magnitude is None for f in untied(own).values()
                 )
             else:
                 models[name] = owned_copy(model, requires_grad=lambda _: False)
-        origin = describe(
-            components, entries, adapter.origin.full if isinstance(adapter, Adapter) else ()
-        )
-        held = Held(is_linear, selection, origin)
+        full = adapter.origin.full if isinstance(adapter, Adapter) else ()
+        held = Held(is_linear, selection, describe(components, entries, full))
         return _rebuilt(pipeline, bound_class(cast(type, type(pipeline))), models, held)
 
     def merge(
@@ -104,9 +98,8 @@ def _share(adapter: Value, entries: Mapping[str, Entry], model: nn.Module, name:
     if isinstance(adapter, Selection):
         return dataclasses.replace(adapter, layout=layout, tensors=tensors)
     assert adapter is not None
-    return assemble(
-        layout, tensors, describe(model, entries, origin_of_part(adapter.origin, name).full)
-    )
+    origin = describe(model, entries, origin_of_part(adapter.origin, name).full)
+    return assemble(layout, tensors, origin)
 
 
 def _axes_in(model: nn.Module, name: str, row_axis: RowAxis) -> RowAxis:
@@ -129,9 +122,9 @@ def _rebuilt(
     if held is not None:
         state["_lora_fx_held"] = held
     # A scheduler keeps the step that a call has reached, and a textual inversion adds tokens.
-    changing = ("scheduler", "tokenizer")[: 1 + hasattr(cls, "load_textual_inversion")]
+    adds_tokens = hasattr(cls, "load_textual_inversion")
     for name in pipeline.config:
-        if name in state and any(word in name for word in changing):
+        if name in state and ("scheduler" in name or (adds_tokens and "tokenizer" in name)):
             state[name] = copy.deepcopy(state[name])
     for model in models.values():
         follow_timesteps_of(new, model)

@@ -5,9 +5,8 @@ converter for the model, and what that would drop is refused.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import cast
 
 import torch
 from torch import nn
@@ -16,9 +15,10 @@ from torch.nn import functional as F
 from ..._errors import FileError, listing
 from ..._files.names import without_wrappers
 from ..._files.source import Source, respell
-from ..._model.tree import Modules, is_a
+from ..._model.tree import Modules
 from ..._value.validate import is_number
 from .components import UNET, is_text_encoder, kind_of
+from .control import input_width
 from .converters import Converted, State, convert, loader_for
 
 COMPONENT = re.compile(r"(unet|transformer(?:_\d)?|text_encoder(?:_\d)?|connectors)\.(.*)")
@@ -89,7 +89,8 @@ def sorted_by_component(
             found += _as_magnitudes(again, magnitudes)
         for part, key, converted in found:
             _add(source.label, parts.setdefault(part, Part()), key, converted, scales)
-        if not name and not scales and _is_plain_peft(state, found):
+        is_plain_peft = all(not part and key in state for part, key, _ in found)
+        if not name and not scales and is_plain_peft:
             parts[""].is_scaled = False
     return parts
 
@@ -100,10 +101,6 @@ def _split(key: str, own: Modules | None) -> tuple[str, str]:
         return _KOHYA_NAMES.get(kohya[1], kohya[1]), f"{kohya[2]}.{kohya[3]}"
     prefixed = COMPONENT.fullmatch(key)
     return (prefixed[1], prefixed[2]) if prefixed and prefixed[1] not in (own or ()) else ("", key)
-
-
-def _is_plain_peft(state: State, found: list[Found]) -> bool:
-    return all(not part and key in state for part, key, _ in found)
 
 
 def _refuse_other_factorisations(label: str, state: State) -> None:
@@ -181,7 +178,8 @@ def _respelled(
     pipeline_class: type | None,
 ) -> list[Found]:
     """The tensors that are stored under one component's keys."""
-    flattened = dict(_kohya_names(modules or {}))
+    # kohya writes dots as underscores, which only the model's own names can undo.
+    flattened = {n.replace(".", "_"): p for p in modules or () for n in (f"text_model.{p}", p)}
     keys = {}
     for stored in state:
         key = _split(stored, own)[1]
@@ -190,18 +188,12 @@ def _respelled(
             key = f"{flattened.get(layer, layer)}.{rest}"
         keys[stored] = respell(key, _SPELLINGS)
     denoiser = modules[""] if modules and not is_text_encoder(name) else None
-    loader = None if denoiser is None else loader_for(denoiser, pipeline_class)
+    found = [(name, key, Converted(state[k], frozenset([k]))) for k, key in keys.items()]
     foreign = {k: state[k] for k, key in keys.items() if _layer_of(key) not in (modules or ())}
-    if denoiser is None or loader is None:
-        foreign = {}
-    elif foreign and kind_of(denoiser) != UNET:
-        foreign = state  # these converters tell a format by the whole of it
-    found = [
-        (name, key, Converted(state[stored], frozenset([stored])))
-        for stored, key in keys.items()
-        if stored not in foreign
-    ]
-    if foreign and denoiser is not None and loader is not None:
+    if foreign and denoiser is not None and (loader := loader_for(denoiser, pipeline_class)):
+        if kind_of(denoiser) != UNET:
+            foreign = state  # these converters tell a format by the whole of it
+        found = [(part, key, c) for part, key, c in found if foreign.keys().isdisjoint(c.sources)]
         for key, converted in _converted(label, foreign, loader, denoiser):
             part, key = _split(key, None)
             # kohya calls every denoiser "unet", and some converters leave the prefix out.
@@ -209,7 +201,7 @@ def _respelled(
             found.append((part, respell(key, _SPELLINGS), converted))
         if not name and any(part and not is_text_encoder(part) for part, _, _ in found):
             found = [(part or "transformer", key, c) for part, key, c in found]
-    return [(part, key, _widened(denoiser, key, c)) for part, key, c in found]
+    return [(part, key, _padded_for_flux(denoiser, key, c)) for part, key, c in found]
 
 
 def _layer_of(key: str) -> str:
@@ -230,15 +222,13 @@ def _converted(
             f"cannot convert them ({error!r:.300}). Is it for another model?"
         ) from error
     used = {key for _, converted in found for key in converted.sources}
-    idle = {f["layer"] for k in state if (f := _FACTOR.fullmatch(k)) and not state[k].any()}
-    layers = {f["layer"] for key in state if (f := _FACTOR.fullmatch(key))}
+    layers = {key: f["layer"] for key in state if (f := _FACTOR.fullmatch(key))}
+    idle = {layer for key, layer in layers.items() if not state[key].any()}
+    alphas = {f"{layer}.alpha" for layer in layers.values()}
     dropped = [
         repr(key)
         for key, tensor in state.items()
-        if key not in used
-        and tensor.any()
-        and not (key.endswith(".alpha") and key.removesuffix(".alpha") in layers)
-        and not ((factor := _FACTOR.fullmatch(key)) and factor["layer"] in idle)
+        if key not in used and key not in alphas and layers.get(key) not in idle and tensor.any()
     ]
     if dropped:
         title = f"cannot reproduce {label} exactly, because diffusers' converter drops"
@@ -248,13 +238,12 @@ def _converted(
     return [(key, converted._replace(tensor=converted.tensor.clone())) for key, converted in found]
 
 
-def _widened(denoiser: nn.Module | None, key: str, converted: Converted) -> Converted:
+def _padded_for_flux(denoiser: nn.Module | None, key: str, converted: Converted) -> Converted:
     """Flux Fill and Control have further input channels, which Flux's adapters leave alone."""
-    a, is_flux = converted.tensor, is_a(denoiser, "diffusers", "FluxTransformer2DModel")
-    if denoiser is None or not is_flux or key != "x_embedder.lora_A.weight" or a.ndim != 2:
+    a = converted.tensor
+    if key != "x_embedder.lora_A.weight" or a.ndim != 2 or not (width := input_width(denoiser)):
         return converted
-    extra = cast(nn.Linear, denoiser.x_embedder).in_features - a.shape[1]
-    return converted._replace(tensor=F.pad(a, (0, max(0, extra))))
+    return converted._replace(tensor=F.pad(a, (0, max(0, width - a.shape[1]))))
 
 
 def _add(label: str, part: Part, key: str, converted: Converted, scales: dict[str, float]) -> None:
@@ -272,10 +261,3 @@ def _add(label: str, part: Part, key: str, converted: Converted, scales: dict[st
             downs = [f"{source.removesuffix('diff_b')}lora_{n}.weight" for n in ("down", "A")]
             tensor = tensor.double() / next((scales[k] for k in downs if k in scales), 1.0)
     part.tensors[key] = tensor
-
-
-def _kohya_names(modules: Modules) -> Iterator[tuple[str, str]]:
-    """kohya writes dots as underscores, which only the model's own names can undo."""
-    for path in modules:
-        yield f"text_model.{path}".replace(".", "_"), path
-        yield path.replace(".", "_"), path

@@ -7,19 +7,19 @@ a `Steered` stand-in, which adds the call's settings to the component's argument
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..._bind.entrance import Entrance
 from ..._call.arguments import is_off
-from ..._call.conventions import main_input
+from ..._call.conventions import Kwargs, Method, main_input
 from ..._errors import OptionError, RowError
-from ..._model.tree import is_subclass, unwrap
-from ..._torch.constant import class_constant
+from ..._model.tree import unwrap
 from ..._value.selection import Selection
 from ..._value.validate import is_number
+from .components import is_model_class
 
 # The arguments in which diffusers' models and pipelines take {"scale": s}.
 SCALE_HOLDERS = ("attention_kwargs", "cross_attention_kwargs", "joint_attention_kwargs")
@@ -41,7 +41,7 @@ def has_peft_layers(model: nn.Module) -> bool:
     return "peft_config" in unwrap(model).__dict__
 
 
-def _take_scale(model: nn.Module, kwargs: dict[str, object]) -> object:
+def _take_scale(model: nn.Module, kwargs: Kwargs) -> object:
     """diffusers compares the scale with 1, which would compile a graph for each value."""
     scale = scale_in(kwargs)
     for name in () if has_peft_layers(model) else SCALE_HOLDERS:
@@ -66,17 +66,12 @@ def _is_one(scale: object) -> bool:
     return not isinstance(scale, Tensor) and is_number(scale) and scale == 1
 
 
-@class_constant
-def takes_scale(cls: type) -> bool:
-    return is_subclass(cls, "diffusers", "ModelMixin")
-
-
 def steered(
-    model: nn.Module, selection: Selection | None, kwargs: dict[str, object]
+    model: nn.Module, selection: Selection | None, kwargs: Kwargs
 ) -> tuple[Selection | None, Tensor | None] | None:
     if _SETTINGS in kwargs:
-        settings = cast(dict[str, Tensor], kwargs.pop(_SETTINGS))
-    elif scale_in(kwargs) is not None and takes_scale(type(model)):
+        settings: dict[str, Tensor] = kwargs.pop(_SETTINGS)
+    elif scale_in(kwargs) is not None and is_model_class(type(model)):
         scale = _take_scale(model, kwargs)
         if not torch.compiler.is_compiling() and _is_one(scale):
             return None
@@ -126,55 +121,53 @@ class Run:
     scale: Callable[[], object]  # read at each step, because a callback may change it
 
 
+@dataclass
+class Steering:
+    """What that call asks of one adapted component."""
+
+    run: Run
+    repeats: int  # how many rows in a row belong to one prompt
+    is_linear: bool
+
+    def call(self, function: Method, module: nn.Module, /, *args: object, **kwargs: object) -> Any:
+        run, own = self.run, _take_scale(module, kwargs)
+        if is_off(run.enabled):
+            return function(*args, **kwargs, enabled=False)
+        batch = main_input(args, kwargs)
+        settings = {name: _by_row(v, self.repeats, batch) for name, v in run.by_prompt.items()}
+        enabled = settings.pop("enabled", run.enabled)
+        scale = run.scale() if own is None else own
+        # A scale of 1 is passed on too, to share the others' graph, if the adapter can take one.
+        if scale is not None and (self.is_linear or not _is_one(scale)):
+            settings["scale"] = _as_strength(scale)
+        if settings:
+            kwargs[_SETTINGS] = settings
+        return function(*args, **kwargs, enabled=enabled)
+
+
 class Steered:
     """Acts as an adapted module of a pipeline, and passes for one in `isinstance`."""
 
-    def __init__(self, module: nn.Module, run: Run, repeats: int, is_linear: bool) -> None:
-        """`repeats` is how many rows in a row belong to one prompt."""
-        vars(self).update(_steered=(module, run, repeats, is_linear))
+    def __init__(self, module: nn.Module, steering: Steering) -> None:
+        vars(self)["_steered"] = module, steering
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._steered[0])  # type: ignore[index]
+        return type(self._steered[0])
 
-    def __getattr__(self, name: str) -> object:
-        module, *rest = vars(self)["_steered"]
+    def __getattr__(self, name: str) -> Any:
+        module, steering = vars(self)["_steered"]
         value = getattr(module, name)
         if name in ("forward", "generate"):
-            return partial(_call, value, module, *rest)
-        return Steered(value, *rest) if isinstance(value, Entrance) else value
+            return partial(steering.call, value, module)
+        return Steered(value, steering) if isinstance(value, Entrance) else value
 
     def __setattr__(self, name: str, value: object) -> None:
-        setattr(vars(self)["_steered"][0], name, value)
+        setattr(self._steered[0], name, value)
 
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        module, *rest = vars(self)["_steered"]
-        return _call(module, module, *rest, *args, **kwargs)
-
-
-def _call(
-    function: Callable[..., object],
-    module: nn.Module,
-    run: Run,
-    repeats: int,
-    is_linear: bool,
-    /,
-    *args: object,
-    **kwargs: object,
-) -> object:
-    own = _take_scale(module, kwargs)
-    if is_off(run.enabled):
-        return function(*args, **kwargs, enabled=False)
-    batch = main_input(args, kwargs)
-    settings = {name: _by_row(values, repeats, batch) for name, values in run.by_prompt.items()}
-    enabled = settings.pop("enabled", run.enabled)
-    scale = run.scale() if own is None else own
-    # A scale of 1 is passed on too, to share the others' graph, unless the adapter can take none.
-    if scale is not None and (is_linear or not _is_one(scale)):
-        settings["scale"] = _as_strength(scale)
-    if settings:
-        kwargs[_SETTINGS] = settings
-    return function(*args, **kwargs, enabled=enabled)
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        module, steering = self._steered
+        return steering.call(module, module, *args, **kwargs)
 
 
 def _by_row(values: Tensor, repeats: int, batch: Tensor | None) -> Tensor:

@@ -6,16 +6,16 @@ scale is that method's frame. It is read in order to refuse, and never changes a
 """
 
 import sys
-from collections.abc import Iterator
 from types import FrameType
-from typing import cast
+from typing import Any
 
 import torch
 from torch import nn
 
 from ..._bind.bound import Bound
 from ..._errors import UnsupportedError
-from ..._model.tree import is_subclass, unwrap
+from ..._model.tree import unwrap
+from ..mixins import Mixin
 from .bound_pipeline import BoundPipeline
 from .components import is_pipeline, kind_of
 
@@ -30,9 +30,8 @@ def refuse_a_lost_scale(model: nn.Module) -> None:
         return
     scale, pipeline = frame.f_locals.get("lora_scale"), frame.f_locals.get("self")
     # A modular pipeline's method is static. Any other function may have dealt with its scale.
-    is_theirs = is_pipeline(pipeline) or frame.f_globals.get("__name__", "").startswith(
-        "diffusers."
-    )
+    home = frame.f_globals.get("__name__", "")
+    is_theirs = is_pipeline(pipeline) or home.startswith("diffusers.")
     if is_theirs and scale is not None and scale != 1 and not _is_steered(model, pipeline):
         raise UnsupportedError(
             f"the scale {scale} would not reach this {type(model).__name__}, which was bound apart "
@@ -46,17 +45,10 @@ def _is_steered(model: nn.Module, pipeline: object) -> bool:
     return any(unwrap(vars(pipeline)[name]) is model for name in names)
 
 
-class _Encoder:
+class TextEncoder(Mixin):
     """A compiled call runs none of our Python, but the search for PEFT's layers does."""
 
-    def named_modules(self, *args: object, **kwargs: object) -> Iterator[tuple[str, nn.Module]]:
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            refuse_a_lost_scale(cast(nn.Module, self))
-        return super().named_modules(*args, **kwargs)  # type: ignore[misc, no-any-return]
-
-
-def encoder_mixin(cls: type) -> type | None:
-    is_encoder = is_subclass(cls, "transformers", "PreTrainedModel") and not hasattr(
-        cls, "generate"
-    )
-    return _Encoder if is_encoder else None
+            refuse_a_lost_scale(self)
+        return super().named_modules(*args, **kwargs)

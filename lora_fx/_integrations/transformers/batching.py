@@ -13,9 +13,10 @@ from ..._errors import OptionError, UnsupportedError
 from ..._many.pool import Pool
 from ..._model.owned import owned_copy
 from ..._model.placements import is_spread
-from ..._model.tree import is_a, is_bound, unwrap
+from ..._model.tree import is_bound, unwrap
 from .batching_internals import Manager, make_manager
 from .batching_release import require_known_engine
+from .origin import is_pretrained_class
 
 if TYPE_CHECKING:
     from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
@@ -98,7 +99,7 @@ def continuous_batching(
 def _as_decoder(model: nn.Module) -> "PreTrainedModel":
     inner = unwrap(model) if isinstance(model, nn.Module) else model
     decoder = cast("PreTrainedModel", inner)
-    is_stock = is_a(inner, "transformers", "PreTrainedModel")
+    is_stock = is_pretrained_class(type(inner))
     if not is_stock or not decoder.can_generate() or decoder.config.is_encoder_decoder:
         raise OptionError(
             "continuous batching takes a transformers decoder with its head, such as one from "

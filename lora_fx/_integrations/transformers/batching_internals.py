@@ -184,7 +184,7 @@ def _give_the_base_its_own_graphs(processor: "_Processor", routed: _RoutedModel)
         if how is not None:
             step = MethodType(own, runner)
             runner.for_base[bool(is_varlen)] = torch.compile(step, **how.to_dict())
-    pairs = cast(Any, io).io_pairs if processor.use_async_batching else None
+    pairs = io.io_pairs if processor.use_async_batching else None
     for buffers in [io] if pairs is None else [pair.device_io for pair in pairs]:
         extend(buffers, _Buffers, "").routed = routed
 
@@ -192,6 +192,7 @@ def _give_the_base_its_own_graphs(processor: "_Processor", routed: _RoutedModel)
 class _Processor(ContinuousBatchProcessor):
     cache: _Cache
     scheduler: _Scheduler
+    inputs_and_outputs: Any  # one set of buffers or, with asynchronous batching, two pairs
     routed: _RoutedModel
     tickets: Tickets
 
@@ -225,7 +226,7 @@ class _Processor(ContinuousBatchProcessor):
             self._handle_request_error(OptionError(_ticket(state).claim.failure), state)
 
     def _route_tokens(self) -> None:
-        io = cast(Any, self.inputs_and_outputs)
+        io = self.inputs_and_outputs
         host = io.io_pairs[io.current_pair].host_io if self.use_async_batching else io
         require_attributes(host, "requests_in_batch total_seqlen_q num_q_tokens")
         ids: list[int] = []
@@ -274,8 +275,8 @@ class Manager(ContinuousBatchingManager):
             raise OptionError(f"a request's id must not hold {_FORK!r}, which marks a fork")
         ticket, request_id = self._tickets.take(adapter), None
         try:
-            add = cast(Callable[..., str | None], super().add_request)
-            request_id = add(tokens, *args, **kwargs | {_TICKET: ticket})
+            kwargs[_TICKET] = ticket
+            request_id = super().add_request(tokens, *args, **kwargs)
         finally:
             self._tickets.hand_over(ticket)
             status = self.background_thread_status
@@ -304,7 +305,8 @@ class Manager(ContinuousBatchingManager):
         names = adapter if isinstance(adapter, (list, tuple)) else [adapter] * len(inputs)
         if len(names) != len(inputs):
             raise OptionError(f"got {len(names)} adapters for {len(inputs)} prompts")
-        prompts, places = list(map(self._prompt, inputs)), dict[str | None, list[int]]()
+        prompts = list(map(self._prompt, inputs))
+        places: dict[str | None, list[int]] = {}
         for place, name in enumerate(names):
             places.setdefault(_require_name(name), []).append(place)
         ids: dict[int, str] = {}
@@ -368,14 +370,14 @@ def _require_name(adapter: object) -> str | None:
 
 
 def make_manager(
-    model: "PreTrainedModel",
+    model: Any,
     pool: Pool,
     generation_config: "GenerationConfig",
     config: "ContinuousBatchingConfig | None",
     hints: "WorkloadHints | None",
 ) -> Manager:
     """A manager that has not started. It changes the model and the configs."""
-    made = cast(Any, model).init_continuous_batching(generation_config, config, hints)
+    made = model.init_continuous_batching(generation_config, config, hints)
     manager = extend(
         made,
         Manager,
@@ -389,5 +391,5 @@ def make_manager(
     assert most_tokens is not None
     manager._routed = manager.model = _RoutedModel(model, pool.bank, most_tokens)  # type: ignore[assignment]
     manager._tickets = Tickets(pool, manager._wake_up_loop)
-    manager._vocabulary = cast(torch.nn.Embedding, model.get_input_embeddings()).num_embeddings
+    manager._vocabulary = model.get_input_embeddings().num_embeddings
     return manager

@@ -1,36 +1,31 @@
 """What transformers' `Trainer` asks of a bound model: to save and restore only the adapter."""
 
-import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from ..._bind.bound import Bound
 from ..._bind.bound_call import OUTER
 from ..._bind.saving import warn_of_unsaved
 from ..._distributed.gather import gather
 from ..._errors import FileError, MismatchError, listing
-from ..._files.atomic import WEIGHTS, replace_file, writing_to
+from ..._files.atomic import WEIGHTS
 from ..._files.encode import Encoded
 from ..._files.save import write
-from ..._model.libraries import Mixin
 from ..._model.placements import is_spread
 from ..._model.tree import bare_key, is_adapters
 from ..._value.adapter import as_adapter
 from ..hub import CARD
-from .checkpoints import INDEX, PICKLED
+from ..mixins import Mixin, write_resume_file
+from .checkpoints import INDEX, PICKLED, WHOLE
 
-# Trainer resumes a model that is not a PeftModel only from a file of this name.
-_RESUME = "model.safetensors"
+# Trainer resumes a model that is not a PeftModel only from a file named `WHOLE`. This tells such a
+# file of ours from a model's weights.
 _MARK = {"format": "pt", "lora_fx": "resume"}
-# from_pretrained would take the file above in place of any of these, and so find no weights.
-_OTHER_WEIGHTS = (INDEX, *PICKLED)
 
 
 class _HasAdapter:
@@ -48,7 +43,6 @@ class Pretrained(Mixin):
     """Mixed into the class of a bound transformers model."""
 
     _hf_peft_config_loaded = _HasAdapter()
-    _lora_fx_adapter_from: Callable[[Mapping[str, Tensor]], object]
 
     def save_pretrained(
         self,
@@ -60,7 +54,7 @@ class Pretrained(Mixin):
         """Write the adapter in PEFT's format, and again under its own names for `Trainer`."""
         folder = Path(os.path.expanduser(save_directory))
         _require_no_model_in(folder)
-        own = _slots_of(self.state_dict() if state_dict is None else state_dict)
+        own = _adapter_tensors(self.state_dict() if state_dict is None else state_dict)
         if not is_main_process:
             return
         adapter = as_adapter(
@@ -68,16 +62,10 @@ class Pretrained(Mixin):
         )
         # `Trainer` passes a state dict only if it had to gather one.
         is_sharded = state_dict is not None or is_spread(self)
-        warn_of_unsaved(cast(Bound, self), adapter, is_sharded=is_sharded)
+        warn_of_unsaved(self, adapter, is_sharded=is_sharded)
         with torch.no_grad():
             write(Encoded(gather(adapter), adapter.origin), folder)
-        tensors = {key: tensor.detach().cpu().clone() for key, tensor in own.items()}
-        try:
-            with writing_to(folder):
-                write_tensors = functools.partial(save_file, tensors, metadata=_MARK)
-                replace_file(folder / _RESUME, write_tensors, like=folder / WEIGHTS)
-        except (OSError, SafetensorError) as error:
-            raise FileError(f"saved the adapter, but not {folder / _RESUME}: {error}") from error
+        write_resume_file(folder / WHOLE, own, beside=WEIGHTS, saved="the adapter", metadata=_MARK)
 
     def create_or_update_model_card(self, output_dir: str | os.PathLike[str]) -> None:
         """`Trainer` calls this after it has written its own card over one for an adapter."""
@@ -98,10 +86,10 @@ class Pretrained(Mixin):
         """
         load = super().load_state_dict
         has_scales = any(key.endswith("._extra_state") for key in state_dict)
-        is_adapter_alone = 0 < len(state_dict) == len(_slots_of(state_dict))
+        is_adapter_alone = 0 < len(state_dict) == len(_adapter_tensors(state_dict))
         if not (is_adapter_alone and (strict or has_scales)):
             return load(state_dict, strict, assign)
-        odd = sorted(_slots_of(self.state_dict()).keys() ^ state_dict.keys())
+        odd = sorted(_adapter_tensors(self.state_dict()).keys() ^ state_dict.keys())
         if odd:
             title = "the checkpoint and the bound adapter differ in"
             way_out = "" if has_scales else "To load parameters alone, pass strict=False."
@@ -111,14 +99,15 @@ class Pretrained(Mixin):
         return result
 
 
-def _slots_of(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _adapter_tensors(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {bare_key(key): tensor for key, tensor in state.items() if is_adapters(key)}
 
 
 def _require_no_model_in(folder: Path) -> None:
-    found = [name for name in _OTHER_WEIGHTS if (folder / name).exists()]
-    if (folder / _RESUME).exists() and not _is_resume_file(folder / _RESUME):
-        found.append(_RESUME)
+    """from_pretrained would take our file in place of a model's, and so find no weights."""
+    found = [name for name in (INDEX, *PICKLED) if (folder / name).exists()]
+    if (folder / WHOLE).exists() and not _is_resume_file(folder / WHOLE):
+        found.append(WHOLE)
     if found:
         raise FileError(
             f"{folder} holds a model's weights ({found[0]}): choose another, or use lx.save"

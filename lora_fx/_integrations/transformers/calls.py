@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from ..._call.conventions import CallConvention, Method
+from ..._call.conventions import CallConvention, Kwargs, Method
 from ..._call.layer import Layer
 from ..._errors import RowError, UnsupportedError
 from ..._model.tree import is_a, unwrap
@@ -20,9 +20,9 @@ _PREPARE = "prepare_inputs_for_generation"
 
 
 @class_constant
-def _swallows_keywords(cls: type) -> bool:
+def _swallows_keywords(cls: type[nn.Module]) -> bool:
     """transformers' own forwards take any keyword. Someone else's may have a use for it."""
-    return str(getattr(cls, "forward").__module__).startswith("transformers.")  # noqa: B009
+    return str(cls.forward.__module__).startswith("transformers.")
 
 
 class TransformersCalls(CallConvention):
@@ -34,9 +34,7 @@ class TransformersCalls(CallConvention):
         kept = kwargs.get("logits_to_keep")
         return kept if isinstance(kept, Tensor) or (isinstance(kept, int) and kept != 0) else None
 
-    def steer(
-        self, model: nn.Module, selection: Selection | None, kwargs: dict[str, object]
-    ) -> None:
+    def steer(self, model: nn.Module, selection: Selection | None, kwargs: Kwargs) -> None:
         if kwargs.get("adapter_names") is not None and _swallows_keywords(type(unwrap(model))):
             raise UnsupportedError(
                 "adapter_names= is PEFT's, and this model would ignore it: run or bind "
@@ -46,17 +44,17 @@ class TransformersCalls(CallConvention):
     def layer_class(self, cls: type) -> type[Layer] | None:
         return experts_layer_class(cls)
 
-    def follow_tokens(self, model: nn.Module, steps: Steps) -> tuple[str, Method] | None:
+    def follow_tokens(self, model: Any, steps: Steps) -> tuple[str, Method] | None:
         """Every way of decoding hands this method the sequence so far, outside any graph."""
         if not is_a(model, "transformers", "GenerationMixin"):
             return None
-        prepare: Callable[..., dict[str, object]] = getattr(model, _PREPARE)
-        if cast(Any, model).config.is_encoder_decoder:
+        prepare: Callable[..., Kwargs] = getattr(model, _PREPARE)
+        if model.config.is_encoder_decoder:
             return _PREPARE, prepare  # the choice is for the encoder, which runs once on the prompt
         unseen = 0  # the tokens of a prompt that came as embeddings, and so are not in the sequence
 
         @functools.wraps(prepare)
-        def prepared(input_ids: Tensor, *args: object, **kwargs: object) -> dict[str, object]:
+        def prepared(input_ids: Tensor, *args: object, **kwargs: object) -> Kwargs:
             nonlocal unseen
             inputs = prepare(input_ids, *args, **kwargs)
             x, so_far = cast(Tensor, self.main_input(inputs)), input_ids.shape[1]
@@ -72,9 +70,7 @@ class TransformersCalls(CallConvention):
 
         return _PREPARE, prepared
 
-    def follow_rows(
-        self, model: nn.Module, report: Callable[[int], None]
-    ) -> tuple[str, Method] | None:
+    def follow_rows(self, model: Any, report: Callable[[int], None]) -> tuple[str, Method] | None:
         if not is_a(model, "transformers", "GenerationMixin"):
             return None
         prepare: Method = getattr(model, _PREPARE)

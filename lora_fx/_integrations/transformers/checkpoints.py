@@ -104,7 +104,6 @@ def copy_processor(adapter: str, model: str, folder: Path) -> bool:
         is_hub_model = source == model and not os.path.isdir(source)
         if is_hub_model or any(Path(source, name).exists() for name in files):
             with contextlib.suppress(OSError, ValueError, ImportError):
-                processor = transformers.AutoProcessor.from_pretrained(source)  # type: ignore[no-untyped-call]
-                processor.save_pretrained(folder)
+                transformers.AutoProcessor.from_pretrained(source).save_pretrained(folder)
                 return True
     return False

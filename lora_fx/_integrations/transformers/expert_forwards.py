@@ -127,9 +127,8 @@ def _stand_in(module: nn.Module, draw: Callable[..., Tensor]) -> Any:
     # torch.export intercepts `nn.Module.__call__` in all threads.
     twin: Any = object.__new__(type(cls.__name__, (cls,), {"__call__": cls.forward}))
     nn.Module.__init__(twin)
-    for name, value in (
-        vars(module) | module._parameters | module._buffers | module._modules
-    ).items():
+    attributes = vars(module) | module._parameters | module._buffers | module._modules
+    for name, value in attributes.items():
         if isinstance(value, nn.Module):
             value = None if name == SLOTS else _stand_in(value, draw)
         elif isinstance(value, Tensor) and value.is_floating_point():

@@ -7,10 +7,10 @@ token whose adapter is off keeps the base's output.
 
 import sys
 from collections.abc import Callable
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from ..._layers.matmul import Context, apply
@@ -32,7 +32,7 @@ class Pairs(Protocol):
         """Each token's weighted sum of its pairs, in the shape and dtype of `like`."""
 
 
-def pairs_for(implementation: str | None, module: nn.Module, x: Tensor, chosen: Tensor) -> Pairs:
+def pairs_for(implementation: str | None, module: Any, x: Tensor, chosen: Tensor) -> Pairs:
     """`chosen` has the experts of each token of `x`."""
     from transformers.integrations.moe import _grouped_mm
 
@@ -42,12 +42,11 @@ def pairs_for(implementation: str | None, module: nn.Module, x: Tensor, chosen: 
         implementation = get_best_experts_implementation(module, x, chosen)
     if implementation == "batched_mm":
         return Batched(chosen)
-    count = cast(int, module.num_experts)
     if implementation not in (None, "eager"):  # a fused kernel has no place for the first update
-        return Grouped(chosen, count, _grouped_mm)
+        return Grouped(chosen, module.num_experts, _grouped_mm)
     if torch.compiler.is_compiling():  # the same loop, as an operator that breaks no graph
-        return Grouped(chosen, count, _looped_mm)
-    return Looped(chosen, count)
+        return Grouped(chosen, module.num_experts, _looped_mm)
+    return Looped(chosen, module.num_experts)
 
 
 def _looped_mm(x: Tensor, stack: Tensor, ends: Tensor) -> Tensor:

@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..._call.experts import Experts
 from ..._libraries import is_older
-from ..._model.tree import plain_class
+from ..._model.tree import Modules, plain_class
 from ..._routing.spans import FIRST, FOLDED
 from .expert_forwards import is_llama4, llama4, require_same_forward, routed
 from .expert_kernels import pairs_for
@@ -41,7 +41,8 @@ class RoutedExperts(Experts):
     implementations: tuple[str | None, ...] = _IMPLEMENTATIONS
 
     def _run(self, args: tuple[Tensor, ...], kwargs: dict[str, object]) -> object:
-        module, given = cast(Any, self.module), _in_order(args, kwargs)
+        module: Any = self.module
+        given = _in_order(args, kwargs)
         # If either name has moved, the trial below refuses.
         implementation = getattr(module.config, "_experts_implementation", "auto")
         up = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
@@ -118,7 +119,7 @@ def experts_layer_class(cls: type) -> type[Experts] | None:
     return RoutedExperts if is_stock else UsersRoutedExperts
 
 
-def folded_experts(modules: Mapping[str, nn.Module], known: Mapping[str, str]) -> dict[str, str]:
+def folded_experts(modules: Modules, known: Mapping[str, str]) -> dict[str, str]:
     """Fused experts get all the tokens of the block around them, one row after another.
 
     This corrects `known`, which has no rows for anything that is called "experts".

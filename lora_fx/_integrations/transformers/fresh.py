@@ -59,12 +59,13 @@ def _made_up(model: "PreTrainedModel") -> Fresh:
     if rows is None:
         return found
     # A resize makes the head anew, but only its last rows are random, and its bias is not.
-    tables = (model.get_input_embeddings(), model.get_output_embeddings())  # type: ignore[no-untyped-call]
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
     resized = {id(p) for table in tables if table is not None for p in table._parameters.values()}
     for key, parameter in plain.items():
         if id(parameter) in resized:
             found.pop(key, None)
-            found |= {key: rows} if rows and parameter.ndim == 2 else {}
+            if rows and parameter.ndim == 2:
+                found[key] = rows
     return found
 
 

@@ -1,27 +1,21 @@
 """transformers' methods that would miss the adapter: each works or says what does."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, cast
-
-from torch import nn
+from typing import Any, NoReturn
 
 from ..._errors import UnsupportedError
+from ..mixins import Mixin, refusing
 from .resize import resize
 
 _NAME = "default"  # what PEFT calls a model's only adapter
 
 
 def _refusal(name: str, way_out: str) -> Callable[..., NoReturn]:
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise UnsupportedError(f"{name}() would miss a bound model's adapter: {way_out}")
-
-    return refuse
+    return refusing(f"{name}() would miss a bound model's adapter: {way_out}")
 
 
-class PeftMethods:
+class PeftMethods(Mixin):
     """transformers' own look for PEFT's layers. They would find none, and silently do nothing."""
-
-    _lora_fx_below: tuple[str, ...]
 
     disable_adapters = _refusal("disable_adapters", "pass enabled=False to the call")
     add_adapter = _refusal("add_adapter", "call lx.bind(base, lx.init(base))")
@@ -46,11 +40,10 @@ class PeftMethods:
 
 
 class RootMethods(PeftMethods):
-    def resize_token_embeddings(self, *args: object, **kwargs: object) -> nn.Module:
+    def resize_token_embeddings(self: Any, *args: object, **kwargs: object) -> Any:
         """As usual, and the new tokens' rows become a trained part of the adapter."""
-        bound: Any = self
-        resize(bound, lambda plain: plain.resize_token_embeddings(*args, **kwargs))
-        return cast(nn.Module, bound.get_input_embeddings())
+        resize(self, lambda plain: plain.resize_token_embeddings(*args, **kwargs))
+        return self.get_input_embeddings()
 
 
 class InnerMethods(PeftMethods):

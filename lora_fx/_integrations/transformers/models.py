@@ -1,31 +1,26 @@
 """What lora_fx knows of a transformers model, other than how it is called."""
 
 import inspect
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from ..._libraries import require_names
 from ..._model.libraries import Fresh, ModelLibrary
-from ..._model.tree import Modules, assign, is_a, is_subclass
+from ..._model.tree import Modules, assign, is_a
 from ..._value.origin import Origin
 from .bound import Pretrained
 from .experts import folded_experts
 from .fresh import made_up_tensors
 from .methods import InnerMethods, RootMethods
-from .origin import as_pretrained, identity_of
+from .origin import as_pretrained, identity_of, is_pretrained_class
 from .rows import known_rows, known_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-
 _TASK_HEADS = ("score", "classifier", "qa_outputs")
 _MANAGER = "ContinuousBatchingManager"
-
-
-def _is_model_class(cls: type) -> bool:
-    return is_subclass(cls, "transformers", "PreTrainedModel")
 
 
 class Transformers(ModelLibrary):
@@ -35,13 +30,12 @@ class Transformers(ModelLibrary):
     def heads(self, module: nn.Module) -> list[nn.Module | None]:
         if (model := as_pretrained(module)) is None:
             return []
-        output = model.get_output_embeddings()  # type: ignore[no-untyped-call]
-        return [output, *(module._modules.get(name) for name in _TASK_HEADS)]
+        return [model.get_output_embeddings(), *map(module._modules.get, _TASK_HEADS)]
 
     def input_embedding(self, model: nn.Module) -> nn.Module | None:
         """Other libraries' models copy this method's name, so any model that has it is asked."""
-        find = getattr(model, "get_input_embeddings", None)
-        return None if find is None else cast(nn.Module, find())
+        embedding: nn.Module | None = getattr(model, "get_input_embeddings", lambda: None)()
+        return embedding
 
     def output_head(self, model: nn.Module) -> nn.Module | None:
         head: nn.Module | None = getattr(model, "get_output_embeddings", lambda: None)()
@@ -58,15 +52,15 @@ class Transformers(ModelLibrary):
         return known_tokens(modules)
 
     def root_mixins(self, cls: type) -> list[type]:
-        return [RootMethods, Pretrained] if _is_model_class(cls) else []
+        return [RootMethods, Pretrained] if is_pretrained_class(cls) else []
 
     def inner_mixins(self, cls: type) -> list[type]:
-        return [InnerMethods] if _is_model_class(cls) else []
+        return [InnerMethods] if is_pretrained_class(cls) else []
 
     def caches(self, cls: type) -> tuple[str, ...]:
         """The compiled decode step, and the manager whose cache has the base's keys."""
         names = ("_compiled_call", "_last_compile_config", "_cached_continuous_batching_manager")
-        return names if _is_model_class(cls) else ()
+        return names if is_pretrained_class(cls) else ()
 
     def is_settings(self, name: str, value: object) -> bool:
         """`Trainer` and `generate` edit these."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, cast
 from torch import nn
 
 from ..._libraries import OLDEST, is_older, refuse_release
-from ..._model.tree import is_a
+from ..._model.tree import is_subclass
 from ..._value.origin import Origin
 
 if TYPE_CHECKING:
@@ -27,9 +27,13 @@ def require_supported_release() -> None:
         refuse_release("transformers", "lora_fx", f"it needs transformers {oldest} or later")
 
 
+def is_pretrained_class(cls: type) -> bool:
+    return is_subclass(cls, "transformers", "PreTrainedModel")
+
+
 def as_pretrained(module: nn.Module) -> "PreTrainedModel | None":
     """Whatever reads a model asks this first, so a release that is too old is refused here."""
-    if not is_a(module, "transformers", "PreTrainedModel"):
+    if not is_pretrained_class(type(module)):
         return None
     require_supported_release()
     return cast("PreTrainedModel", module)

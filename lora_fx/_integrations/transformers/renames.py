@@ -13,7 +13,6 @@ from .origin import as_pretrained
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
-    from transformers.core_model_loading import WeightTransform
 
 # The table goes by the class that is being loaded. These are for an adapter that was made on one
 # part of a multimodal model and is loaded on the whole, or the other way round.
@@ -54,7 +53,7 @@ class _Conversions:
 
         steps = get_model_conversion_mapping(model)
         self.converters = [step for step in steps if isinstance(step, WeightConverter)]
-        self.renamings: list[WeightTransform] = [s for s in steps if s not in self.converters]
+        self.renamings = [step for step in steps if step not in self.converters]
 
     def _renamed(self, key: str) -> str:
         for step in self.renamings:

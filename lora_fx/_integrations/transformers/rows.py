@@ -3,13 +3,12 @@
 import functools
 import inspect
 import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
 from ..._model.row_axes import SHUFFLED_OR_SHARED
-from ..._model.tree import is_a, is_under, join, plain_class
+from ..._model.tree import Modules, is_under, join, plain_class
 from ..._routing.spans import (
     FIRST,
     FIRST_OR_POSITIONS,
@@ -19,7 +18,7 @@ from ..._routing.spans import (
     SCATTERED,
     UNKNOWN,
 )
-from .origin import as_pretrained
+from .origin import as_pretrained, is_pretrained_class
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -64,36 +63,34 @@ class _Part(NamedTuple):
     decoder: bool  # of an encoder-decoder, whose tokens are not those of the main input
 
 
-def known_rows(modules: Mapping[str, nn.Module]) -> dict[str, str]:
-    parts = _parts(modules)
+def known_rows(modules: Modules) -> dict[str, str]:
     return {
         path: _arrangement(path, isinstance(modules[path], nn.Embedding), part.family, part.tower)
-        for path, part in parts.items()
+        for path, part in _parts(modules).items()
     }
 
 
-def known_tokens(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+def known_tokens(modules: Modules) -> dict[str, str]:
     parts = _parts(modules)
-    heads = [head for path in parts if _is_stock(modules[path]) for head in _heads(path, modules)]
+    heads = [head for p in parts if _is_stock(modules[p]) for head in _heads(p, modules[p])]
     kept = {path: KEPT_TOKENS for head in heads for path in parts if is_under(path, head)}
     other = [path for path, part in parts.items() if part.decoder or _OTHER_SEQUENCE.search(path)]
     return kept | dict.fromkeys(other, OTHER_TOKENS)
 
 
-def _heads(path: str, modules: Mapping[str, nn.Module]) -> list[str]:
+def _heads(path: str, model: Any) -> list[str]:
     """The children of a model that run only on the tokens that `logits_to_keep` names."""
-    model = modules[path]
     if "logits_to_keep" not in inspect.signature(type(model).forward).parameters:
         return []
-    output = model.get_output_embeddings()  # type: ignore[operator]
+    output = model.get_output_embeddings()
     return [
         join(path, name)
         for name, child in model.named_children()
-        if not is_a(child, "transformers", "PreTrainedModel") and output in child.modules()
+        if not is_pretrained_class(type(child)) and output in child.modules()
     ]
 
 
-def _parts(modules: Mapping[str, nn.Module]) -> dict[str, _Part]:
+def _parts(modules: Modules) -> dict[str, _Part]:
     parts: dict[str, _Part] = {}
     for path, module in modules.items():
         above, _, name = path.rpartition(".")
@@ -106,17 +103,15 @@ def _parts(modules: Mapping[str, nn.Module]) -> dict[str, _Part]:
 
 def _is_stock(module: nn.Module) -> bool:
     """Whether this is one of the library's models, with the forward that it came with."""
-    return as_pretrained(module) is not None and str(
-        plain_class(module).forward.__module__
-    ).startswith("transformers.")
+    is_model = as_pretrained(module) is not None
+    return is_model and str(plain_class(module).forward.__module__).startswith("transformers.")
 
 
 def _whole(config: "PreTrainedConfig") -> _Part:
     """All of a model counts as a tower and as a decoder, until a part is known not to be."""
     is_pair = bool(getattr(config, "is_encoder_decoder", False))
-    return _Part(
-        config, str(getattr(config, "model_type", "")), hasattr(config, "text_config"), is_pair
-    )
+    family = str(getattr(config, "model_type", ""))
+    return _Part(config, family, tower=hasattr(config, "text_config"), decoder=is_pair)
 
 
 def _part_below(part: _Part, name: str, module: nn.Module) -> _Part:
