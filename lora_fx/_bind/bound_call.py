@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, Concatenate, ParamSpec, TypeGuard, TypeVar, cast
+from typing import Any, TypeGuard, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from .._call.frozen import FrozenLayer
 from .._call.layer import Layer
 from .._call.targets import Keys
 from .._errors import UnsupportedError
-from .._model.tree import SLOTS, Modules, locate, unwrap
+from .._model.tree import SLOTS, Modules, join, locate, unwrap
 from .._routing.route import Route
 from .._routing.spans import LayerFacts
 from .._torch.dynamo import Trace, ask_while_tracing, never_a_graph
@@ -27,7 +27,6 @@ from .._value.entries import Entry
 from .binding import Binding
 from .slots import Slots
 
-P = ParamSpec("P")
 R = TypeVar("R")
 
 
@@ -93,10 +92,8 @@ class BoundCall(Call):
 
     def _statistics(self) -> dict[str, dict[str, Tensor]]:
         """The base's running statistics for the modules of this call, by their paths from here."""
-        start = len(self.path) + 1 if self.path else 0
-        inside = f"{self.path}." if self.path else ""
-        found = self.binding.statistics.items()
-        return {path[start:]: saved for path, saved in found if path.startswith(inside)}
+        statistics = self.binding.statistics
+        return {path: statistics[join(self.path, path)] for path in self.below(tuple(statistics))}
 
     def _require_base_statistics(self) -> None:
         message = (
@@ -114,15 +111,13 @@ class BoundCall(Call):
             elif not same:
                 raise UnsupportedError(message)
 
-    def attributes(self) -> dict[str, dict[str, object]]:
+    def attributes(self) -> dict[str, dict[str, Tensor]]:
         """A call that is off takes the base's statistics: copies, as training writes to them."""
-        found: dict[str, dict[str, object]] = {}
+        found: dict[str, dict[str, Tensor]] = {}
         for path, saved in self._statistics().items() if self.route is None else ():
             if (norm := locate(self.model, path)) is not None:
-                real = {name: value for name, value in saved.items() if not value.is_meta}
-                found[path] = {
-                    n: value.to(getattr(norm, n), copy=True) for n, value in real.items()
-                }
+                names = [name for name in saved if not saved[name].is_meta]
+                found[path] = {n: saved[n].to(getattr(norm, n), copy=True) for n in names}
         return found
 
     def layer(self, base: nn.Module, path: str, keys: Keys) -> FrozenLayer | None:
@@ -169,7 +164,7 @@ def as_given(forward: Method) -> Method:
     """A forward that was set on a module of a bound model, without the part that enters."""
     if isinstance(forward, MethodType):
         return MethodType(getattr(forward.__func__, "__wrapped__"), forward.__self__)  # noqa: B009
-    return cast(Method, getattr(forward, "__wrapped__", forward))
+    return getattr(forward, "__wrapped__", forward)
 
 
 def _originals_met(trace: Trace, binding: Binding) -> set[str]:
@@ -182,7 +177,7 @@ def _note_originals(trace: Trace, binding: Binding) -> None:
 
 
 def _new_original(trace: Trace, binding: Binding) -> str | None:
-    new = _originals_met(trace, binding) - cast(set[str], trace.notes["originals"])
+    new = _originals_met(trace, binding) - trace.notes["originals"]
     if new:  # the graph breaks here, and the eager call that follows has to raise too
         binding.plan.suspected = True
         binding.plan.findings.clear()
@@ -202,17 +197,15 @@ class _LateLayer(FrozenLayer):
         self.names, self.replaces = inner.names, inner.replaces
         self.route, self.facts = route, facts
 
-    def _use(
-        self, method: Callable[Concatenate[Layer, P], R], /, *args: P.args, **kwargs: P.kwargs
-    ) -> R:
-        def use(
-            parts: dict[str, Entry], /, *args: "P.args", **kwargs: "P.kwargs"
-        ) -> R:  # quoted: Dynamo cannot guard them
+    def _use(self, method: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+        def use(parts: dict[str, Entry], /, *args: Any, **kwargs: Any) -> R:
             layer = make_layer(self.base, parts, self.route, self.facts)
             layer.stand_for(self)
             return method(layer, *args, **kwargs)
 
-        return cast(R, cast(nn.Module, self.base._modules[SLOTS])(use, *args, **kwargs))
+        slots: Any = self.base._modules[SLOTS]
+        result: R = slots(use, *args, **kwargs)
+        return result
 
     @never_a_graph(callees=True)
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -6,9 +6,10 @@ A bound model can be entered at its root, at any module above an adapted layer, 
 import functools
 import inspect
 import itertools
+import re
 from collections.abc import Callable, Mapping
 from types import FunctionType, MethodType
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -32,18 +33,7 @@ When = Callable[["Entrance", bool | Tensor, Args, Kwargs], bool]
 _SAVED_FORWARD = "_lora_fx_inner"  # in a pickle: a forward that was set on the instance
 _NUMBERS = itertools.count()
 _TENSORS = ("weight", "bias", "data")
-_WRITES = (
-    "copy_",
-    "fill_",
-    "zero_",
-    "add_",
-    "sub_",
-    "mul_",
-    "div_",
-    "clamp_",
-    "normal_",
-    "uniform_",
-)
+_WRITES = re.compile("(copy|fill|zero|add|sub|mul|div|clamp|normal|uniform)_")
 _CODE_NAME = "lora_fx_entrance"
 
 
@@ -76,7 +66,7 @@ class Entrance(nn.Module):
 @never_a_graph(callees=False)
 def enter(
     module: Entrance, method: Method, enabled: bool | Tensor, args: Args, kwargs: Kwargs
-) -> object:
+) -> Any:
     """Return `method(module, *args, **kwargs)` with the adapter applied exactly once."""
     if _is_inside(module, enabled):
         return method(module, *args, **kwargs)
@@ -110,9 +100,7 @@ def _is_inside(module: Entrance, enabled: bool | Tensor) -> bool:
 def entering(method: Method, when: When | None = None) -> Method:
     """`method`, taking `enabled=` and running with the adapter: always, or `when` that says so."""
 
-    def call(
-        self: Entrance, /, *args: object, enabled: bool | Tensor = True, **kwargs: object
-    ) -> object:
+    def call(self: Entrance, /, *args: Any, enabled: bool | Tensor = True, **kwargs: Any) -> Any:
         if self._lora_fx_in_view and enabled is True:  # as for every module but the first
             return method(self, *args, **kwargs)
         if when is None or when(self, enabled, args, kwargs):
@@ -128,7 +116,7 @@ def is_entering(function: object) -> bool:
     return isinstance(function, FunctionType) and function.__code__.co_name.startswith(_CODE_NAME)
 
 
-def _call_alone(function: Method, _: Entrance, /, *args: object, **kwargs: object) -> object:
+def _call_alone(function: Method, _: Entrance, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
@@ -187,7 +175,7 @@ def _only_reads_weights(cls: type, method: FunctionType) -> bool:
     after = [
         later for name, later in itertools.pairwise([*names, ""]) if name.endswith(_TENSORS[:2])
     ]
-    return bool(after) and not any(name in _WRITES for name in after)
+    return bool(after) and not any(map(_WRITES.fullmatch, after))
 
 
 def _is_given_a_tensor(_: Entrance, enabled: bool | Tensor, args: Args, kwargs: Kwargs) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch.autograd.function import FunctionCtx
 from torch.nn import functional as F
 
 from .._errors import UnsupportedError
+from .._layers.matmul import apply
 from .._torch.dynamo import Trace, ask_while_tracing
 from .._torch.tensors import is_transformed
 from .._view.twins import StandsForTensor
@@ -56,10 +57,10 @@ class LazyTensor(Tensor, StandsForTensor):
     @classmethod
     def __torch_function__(
         cls,
-        func: Callable[..., object],
+        func: Callable[..., Any],
         types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
     ) -> object:
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, LazyTensor):
@@ -74,18 +75,18 @@ class LazyTensor(Tensor, StandsForTensor):
                     first.kept = layer.dense(name)
                     return first.kept.data_ptr()
         if func is F.linear:
-            return cast(Callable[..., Tensor], _linear)(*args, **kwargs)
+            return _linear(*args, **kwargs)
         if func in _MATMULS and isinstance(first, LazyTensor) and _is_batch(args[1:]):
             layer, name = _source(first)  # `weight @ x.mT`, as Mamba's time step has it
             if layer.is_own_product(name, False):
-                return layer.product(cast(Tensor, args[1]).mT, None).mT
+                return layer.product(args[1].mT, None).mT
         if func is F.embedding and len(args) > 1 and isinstance(args[1], LazyTensor):
             layer, name = _source(args[1])
             if layer.is_own_product(name, True):
-                return layer.product(cast(Tensor, first), None)
+                return layer.product(args[0], None)
         result = func(*map(_built, args), **{key: _built(value) for key, value in kwargs.items()})
         if func in _DETACHING and not torch.compiler.is_compiling():
-            return cast(Tensor, result).as_subclass(_ReadOnly)
+            return result.as_subclass(_ReadOnly)
         return result
 
 
@@ -95,17 +96,17 @@ class _ReadOnly(Tensor):
     @classmethod
     def __torch_function__(
         cls,
-        func: Callable[..., object],
+        func: Callable[..., Any],
         types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
     ) -> object:
         if args and isinstance(args[0], _ReadOnly):
             _refuse_writes(func, "a tensor")
         return torch.nn.Parameter.__torch_function__(func, (), tuple(args), kwargs or {})
 
 
-def _refuse_writes(func: Callable[..., object], name: str) -> None:
+def _refuse_writes(func: Callable[..., Any], name: str) -> None:
     called = getattr(func, "__name__", "")
     in_place = called.endswith("_") and not called.startswith("_") and called != "requires_grad_"
     if in_place or called in ("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__"):
@@ -115,13 +116,13 @@ def _refuse_writes(func: Callable[..., object], name: str) -> None:
         )
 
 
-def _is_batch(operands: Sequence[object]) -> bool:
+def _is_batch(operands: Sequence[Any]) -> bool:
     x = operands[0] if operands else None
     return isinstance(x, Tensor) and not isinstance(x, LazyTensor) and x.ndim > 2
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    x = cast(Tensor, _built(input))
+    x = _built(input)
     if isinstance(bias, LazyTensor):
         layer, name = _source(bias)
         return layer.add_bias(name, _linear(x, weight))
@@ -129,10 +130,10 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         layer, name = _source(weight)
         if layer.is_own_product(name, False):
             return layer.product(x, bias)
-    return F.linear(x, cast(Tensor, _built(weight)), bias)
+    return F.linear(x, _built(weight), bias)
 
 
-def _built(value: object) -> object:
+def _built(value: Any) -> Any:
     if isinstance(value, LazyTensor):
         layer, name = _source(value)
         return layer.dense(name)
@@ -143,7 +144,7 @@ def _built(value: object) -> object:
 
 def _source(tensor: LazyTensor) -> tuple[LazySource, str]:
     tracing = torch.compiler.is_dynamo_compiling()
-    if tracing and not tensor.is_linked and ask_while_tracing(_in_autograd_function, None):
+    if tracing and not tensor.is_linked and ask_while_tracing(Trace.is_in_autograd_function):
         raise UnsupportedError(
             "an adapted weight goes into a custom autograd.Function that was not found before "
             "tracing, so this call has to run uncompiled; for one graph, pass weight.clone() to it"
@@ -154,10 +155,6 @@ def _source(tensor: LazyTensor) -> tuple[LazySource, str]:
 def _layer_and_name(tensor: LazyTensor) -> tuple[LazySource, str]:
     layer, name = tensor.source
     return layer() if isinstance(layer, partial) else layer, name
-
-
-def _in_autograd_function(trace: Trace, _: None) -> str | None:
-    return "yes" if trace.is_in_autograd_function() else None
 
 
 # A custom `autograd.Function` is the one consumer that `__torch_function__` never sees: autograd
@@ -172,8 +169,7 @@ def eager_lazy(layer: LazySource, name: str) -> Tensor:
     else:
         # With no tensors to hand the gradient to, backward must still come here, to say so.
         sources = [*sources, like] if sources else [torch.empty(0, requires_grad=True)]
-        link = cast(Callable[..., Tensor], _Link.apply)
-        tensor = link(layer, name, like.shape, like.dtype, *sources).as_subclass(LazyTensor)
+        tensor = apply(_Link, layer, name, like.shape, like.dtype, *sources).as_subclass(LazyTensor)
     tensor.source = layer, name
     return tensor
 

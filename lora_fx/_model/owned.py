@@ -43,10 +43,8 @@ def copy_with_methods(
             else:
                 others.append((state, name, value))
     references = References([value for _, _, value in others], ends=lambda x: id(x) in copies)
-    copier, settings = (
-        Copier(references.leading_to(copies, copyable=True), copies),
-        dict[int, object](),
-    )
+    copier = Copier(references.leading_to(copies, copyable=True), copies)
+    settings: dict[int, Any] = {}  # so that modules that shared a config share its copy
     for state, name, value in others:
         if (twin := copier(value)) is not value:
             state[name] = twin

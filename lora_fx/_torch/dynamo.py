@@ -81,7 +81,7 @@ class Trace:
     def __init__(self, output: Any) -> None:
         self.output = output
         self.overlays: list[list[tuple[Variable, str, Variable, Variable]]] = []
-        self.notes: dict[str, object] = {}
+        self.notes: dict[str, Any] = {}
 
     def has_met(self, value: object) -> bool:
         """Whether the traced code has used this very object so far."""
@@ -151,7 +151,8 @@ def _nested_regions(trace: Trace) -> dict[str, object]:
     Reuse is therefore off while there are overlays. Alike blocks are still compiled once.
     """
     caches = trace.output.tracing_context.hop_dispatch_set_cache
-    return vars(caches.get_cache(_invoke_subgraph))
+    state: dict[str, object] = vars(caches.get_cache(_invoke_subgraph))
+    return state
 
 
 @at_trace_time

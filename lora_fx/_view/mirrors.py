@@ -24,7 +24,6 @@ _WRITES = """__setitem__ __delitem__ __iadd__ __imul__ __ior__ __iand__ __isub__
 class Mirror:
     """The first base of every mirror's class."""
 
-    __slots__ = ()
     _lora_fx_kind: Any  # the one of `MIRRORED` that it is
     _lora_fx_real: Any
     _lora_fx_seen: list[object]  # the real container's contents when it was last read
@@ -37,7 +36,8 @@ class Mirror:
 
 def make_mirror(real: Any, stored: list[object]) -> Mirror:
     """An empty mirror. It is filled apart, since its items may lead back to it."""
-    cls = _mirror_class(type(real._lora_fx_real if isinstance(real, Mirror) else real))
+    real_class: type = type(real._lora_fx_real if isinstance(real, Mirror) else real)
+    cls = _mirror_class(real_class)
     mirror: Any = cls._lora_fx_kind.__new__(cls)
     mirror._lora_fx_real, mirror._lora_fx_stored = real, stored
     if isinstance(real, defaultdict):
@@ -73,7 +73,7 @@ def _take_over(mirror: Mirror, seen: list[object]) -> None:
             kind.__setitem__(mirror, key, value)
     else:
         kind.clear(mirror)
-        (set.update if kind is set else kind.extend)(mirror, items)
+        (kind.update if hasattr(kind, "update") else kind.extend)(mirror, items)
     mirror._lora_fx_seen = seen
 
 
