@@ -1,6 +1,5 @@
 """`lx.exportable`: a model whose adapter is plain tensors, for programs that run without us."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from .._errors import MismatchError, OptionError, listing
 from .._model.row_axes import RowAxis
 from .._routing.choosing import require_in_range
 from .._value.adapter import Adapter, assemble
-from .._value.entries import tensor_names, without_gains
+from .._value.entries import tensor_names
 from .._value.origin import Origin
 from .._value.selection import Selection
 
@@ -50,8 +49,7 @@ class Exportable(nn.Module):
             >>> list(lx.exportable(model, lx.init(model)).tensors(lx.init(model)))
             ['0.a', '0.b', '0.scale']
         """
-        adapter = _as_value(adapter)
-        tensors = _named(adapter)
+        tensors = _named(_as_value(adapter))
         kinds = {name: _kind(name, tensor) for name, tensor in tensors.items()}
         problems = [
             f"{name!r}: expected {self._kinds.get(name, 'none')}, got {kinds.get(name, 'none')}"
@@ -107,9 +105,7 @@ def _checked(ids: Tensor, slots: int) -> Tensor:
 def _as_value(adapter: object) -> Adapter | Selection:
     if isinstance(adapter, Selection):
         adapter.require_fresh()
-        # A program works out DoRA's gain from its own weights.
-        layout, tensors = without_gains(adapter.layout, adapter.tensors)
-        return dataclasses.replace(adapter, layout=layout, tensors=tensors)
+        return adapter
     if not isinstance(adapter, Adapter):
         got = type(adapter).__name__
         raise OptionError(f"expected an lx.Adapter or bank.select(ids), got {got}")

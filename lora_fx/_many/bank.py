@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._errors import OptionError, RowError, UnsupportedError, suggest
 from .._model.init import init
@@ -17,12 +17,12 @@ from .._routing.choosing import require_in_range
 from .._torch.static import keep_static
 from .._torch.tensors import assert_in_graph, is_transformed
 from .._value.adapter import Adapter
-from .._value.entries import Entry, Factors, outline, pack, unpack, untied, without_gains
+from .._value.entries import Entry, Factors, outline, pack, unpack, untied
 from .._value.origin import Origin, joined
 from .._value.selection import Selection
 from .._value.validate import float_dtype, positive_int
 from . import refill
-from .gains import Gains, make_room
+from .gains import Gains
 from .ids import Ids, flattened
 from .linear import Amounts, as_amounts, require_linear
 from .padding import gathered, stacked
@@ -50,7 +50,7 @@ class Bank:
 
     _watch: Watch | None = None  # over the adapters that a differentiable bank was copied from
     _pool: weakref.ref[object] | None = None  # the pool that alone may write to the slots
-    _gains: Gains | None = None  # in a serving bank with room for DoRA
+    _gains = Gains({}, nn.Module())  # none, except from `Bank.empty`, which knows the model
 
     def __init__(self, entries: Mapping[str, Entry], origin: Origin) -> None:
         self._layout, self._tensors = pack({p: refill.arranged(e) for p, e in entries.items()})
@@ -100,19 +100,13 @@ class Bank:
         entries = untied(template.detach().to(dtype))
         with torch.inference_mode(False):
             stored = {path: refill.empty_slots(entry, slots) for path, entry in entries.items()}
-            layers = make_room(stored, module)
             bank = cls(stored, template.origin)
-        if layers:
-            bank._gains = Gains(layers, unpack(bank._layout, bank._tensors))
-            bank._gains.update(bank._held)
+            bank._gains = Gains(unpack(bank._layout, bank._tensors), module)
         return bank
 
     def __getstate__(self) -> dict[str, object]:
         left_out = ("_watch", "_pool", "_tensors") if self._sources else ("_pool", "_gains")
-        state = {name: value for name, value in vars(self).items() if name not in left_out}
-        if self._gains is not None:  # a copy does not know the model
-            state["_layout"], state["_tensors"] = without_gains(self._layout, self._tensors)
-        return state
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """A copy of a differentiable bank is a new stack of the copies of its adapters."""
@@ -250,7 +244,7 @@ class Bank:
                 self._watch.guard_backward(tensors)
         elif not is_transformed():
             keep_static(tensors)
-            if self._gains is not None and self._gains.are_stale():
+            if self._gains.are_due():
                 with _WRITING:
                     self._gains.update(self._held)
         device = tensors[0].device
@@ -321,11 +315,9 @@ class Bank:
             values = refill.delivered(filling, self._tensors)  # may fail, so it comes first
             with _NAMES:  # no name leads to a slot that is half written
                 self._names[index] = self._held[index] = None
-            for stored, value in zip(self._tensors, values, strict=True):
-                refill.write(stored[index], value)
-            if self._gains is not None:
-                held = [*self._held[:index], filling.held, *self._held[index + 1 :]]
-                self._gains.update(held, index)
+            with self._gains.refilling(self._held, index, filling.held):
+                for stored, value in zip(self._tensors, values, strict=True):
+                    refill.write(stored[index], value)
             with _NAMES:
                 self._names[:] = [None if other == name else other for other in self._names]
                 self._names[index], self._held[index] = name, filling.held

@@ -159,7 +159,6 @@ def _trimmed(stacked: Entry, slot: int, size: int, fields: tuple[str, ...]) -> E
         magnitude=entry.magnitude if "magnitude" in fields else None,
         bias=entry.bias if "bias" in fields else None,
         active=None,
-        excess=None,
     )
 
 

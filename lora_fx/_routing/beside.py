@@ -6,15 +6,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 
-from .._layers.dense import dora_gain
 from .._layers.matmul import cast, per_span, select
 from .._layers.rules import Embedding, Rule, look_up
-from .._value.entries import Factors, map_tensors
+from .._value.entries import Factors
+from . import gains
 from .choice import Choice, is_readable
-from .gains import is_right_for
 from .products import one_matrix, product
 
 
@@ -84,13 +82,8 @@ def _embedding_update(
 
 def _dora(base: Base, f: Factors, choice: Choice, update: Tensor, y: Tensor) -> Tensor:
     """DoRA gives `gain * (W + update) @ x + bias`; this is that, less the base output."""
-    ids = choice.ids
-    if f.excess is not None and is_right_for(f.excess, base.module):
-        excess = choice.pick(f.excess)
-    elif ids is None or statically_known_true(ids.numel() <= f.a.shape[0]):
-        excess = dora_gain(base.matrix(), map_tensors(choice.pick, f)) - 1
-    else:  # there are fewer slots than spans
-        excess = choice.pick(dora_gain(base.matrix(), f) - 1)
+    weight = base.module._parameters.get(base.rule.weight_name)
+    excess = gains.excess(f, choice, weight, base.matrix)
     if torch.is_grad_enabled():  # keeps an inf that is off, or a NaN in slot 0, out of gradients
         y = select(choice.on, y, 0)
     before, bias = y.movedim(base.rule.feature_axis, -1), base.bias()

@@ -26,7 +26,6 @@ class Factors(NamedTuple):
         dropout: The rate at which the input of `a` is dropped while the model trains.
         compute_dtype: The dtype of both products. With None it is the activation's.
         active: Set by a bank, and by nothing else.
-        excess: Set by a bank, and by nothing else.
 
     Example:
         >>> lx.Adapter({"fc": lx.Factors(torch.randn(2, 4), torch.zeros(3, 2), 0.5)})
@@ -41,7 +40,6 @@ class Factors(NamedTuple):
     dropout: float | Tensor = 0.0  # a tensor where adapters of one layout differ in it
     compute_dtype: torch.dtype | None = None
     active: Tensor | None = None  # in a bank: the slots that have a magnitude
-    excess: Tensor | None = None  # in a serving bank, (slots, out): DoRA's gain less 1
 
 
 class Replacement(NamedTuple):
@@ -179,12 +177,6 @@ def unpack(layout: Layout, tensors: Iterable[Tensor]) -> dict[str, Entry]:
             start += 1
         entries[path] = _KINDS[kind](**fields)
     return entries
-
-
-def without_gains(layout: Layout, tensors: Iterable[Tensor]) -> tuple[Layout, tuple[Tensor, ...]]:
-    """A bank's flat form, less what it has worked out from one model's weights."""
-    entries = unpack(layout, tensors)
-    return pack({path: with_fields(entry, {"excess": None}) for path, entry in entries.items()})
 
 
 def follow(source: Entry) -> Entry:

@@ -90,4 +90,4 @@ def _factors(path: str, f: Factors) -> Factors:
     dtype = torch.promote_types(f.a.dtype, torch.float32)
     scale = torch.as_tensor(f.scale, dtype=dtype, device=f.a.device).detach().reshape(()).clone()
     dropout = f.dropout.to(f.a.device) if isinstance(f.dropout, Tensor) else dropout_rate(f.dropout)
-    return f._replace(scale=scale, dropout=dropout, excess=None)
+    return f._replace(scale=scale, dropout=dropout)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import lora_fx as lx
-from lora_fx._routing import forms
+from lora_fx._routing import forms, gains
 from lora_fx.testing import assert_near, dense_model, max_graphs, randomized
 from tests.helpers.zoo import build
 
@@ -134,6 +134,10 @@ class Served:
             dense = dense_model(model, self.bank[slot].to(got.dtype))
             assert_near(got[slot], dense(x[slot].to(got.dtype)), 1e-5)
 
+    def compiled(self, backend="aot_eager"):
+        forward = lx.functional(self.model, row_axis=0)
+        return torch.compile(forward, backend=backend, fullgraph=True)
+
     def is_cheap(self):
         forward, x = lx.functional(self.model, row_axis=0), torch.ones(3, 2, 6)
         x = x.to(self.model[0].weight.dtype)
@@ -146,17 +150,40 @@ CHANGES = {
     "assigned": lambda model: model.load_state_dict(Served().model.state_dict(), assign=True),
     "cast": lambda model: model.double(),
     "data": lambda model: setattr(model[1].weight, "data", torch.randn(7, 5)),
+    "through data": lambda model: model[1].weight.data.add_(torch.randn(7, 5)),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_gain_follows_the_bases_weights(change):
     served = Served()
-    earlier = served.bank.select([0, 1, 2])
+    earlier, compiled = served.bank.select([0, 1, 2]), served.compiled()
+    served.check(earlier, forward=compiled)
     CHANGES[change](served.model)
     served.check(earlier)
+    served.check(earlier, forward=compiled)
     served.check()
     assert served.is_cheap()
+
+
+def test_the_gain_follows_a_write_to_the_bank_also_past_a_refill():
+    served = Served()
+    earlier = served.bank.select([0, 1, 2])
+    earlier.entries()["0"].magnitude.mul_(2)
+    served.check(earlier)
+    served.bank.set_(3, served.bank[0])
+    served.check(earlier)
+    assert served.is_cheap()
+
+
+def test_a_served_magnitude_that_is_made_trainable_gets_its_gradient():
+    served, x = Served(), torch.randn(3, 2, 6)
+    bounds = [
+        lx.bind(served.model, bank.select([0, 1, 2]), row_axis=0)
+        for bank in (served.bank, copy.deepcopy(served.bank))
+    ]
+    magnitudes = [bound[0].lora_fx.magnitude.requires_grad_() for bound in bounds]
+    assert_near(*torch.autograd.grad([bound(x).sum() for bound in bounds], magnitudes))
 
 
 def test_the_gain_is_of_the_values_that_the_slot_holds():
@@ -166,44 +193,36 @@ def test_the_gain_is_of_the_values_that_the_slot_holds():
     served.check()
 
 
-def test_one_graph_reads_the_gain_through_refills_and_changes_of_the_base():
-    served, graphs = Served(), []
-
-    def backend(graph, _):
-        graphs.append(graph.code)
-        return graph
-
-    forward = torch.compile(lx.functional(served.model, row_axis=0), backend=backend)
-    served.check(forward=forward)
-    served.bank.set_(1, served.bank[0])
-    served.model[0].weight.mul_(2)
-    served.check(forward=forward)
-    assert len(graphs) == 1
-    assert "sqrt" not in graphs[0]
+def test_one_graph_reads_the_gain_through_refills_and_changes_of_the_base(monkeypatch):
+    served = Served()
+    forward = served.compiled()
+    monkeypatch.setattr(gains, "dora_gain", None)  # the one that calls would use
+    with max_graphs(1):
+        served.check(forward=forward)
+        served.bank.set_(1, served.bank[0])
+        served.model[0].weight.mul_(2)
+        served.check(forward=forward)
 
 
 @pytest.mark.parametrize("how", ["eager", "compiled"])
-def test_another_model_does_not_get_this_ones_gain(how):
-    served = Served()
-    other = copy.deepcopy(served.model)
-    other[0].weight.mul_(2)
-    forward = lx.functional(other, row_axis=0)
-    if how == "compiled":
-        forward = torch.compile(forward, backend="eager", fullgraph=True)
-    served.check(model=other, forward=forward)
+def test_another_models_bank_does_not_bring_its_gain(how):
+    served, other = Served(), Served()
+    forward = served.compiled() if how == "compiled" else None
+    with max_graphs(1):
+        served.check(forward=forward)
+        other.check(model=served.model, forward=forward)
 
 
 def test_a_stored_bank_and_an_exported_program_hold_no_gain():
-    served = Served()
-    stored = pickle.dumps(served.bank)
-    served.bank = pickle.loads(stored)
+    served, x = Served(), torch.randn(3, 2, 6)
+    selection = served.bank.select([0, 1, 2])
+    module = lx.exportable(served.model, selection, row_axis=0)
+    program = torch.export.export(module, (module.tensors(selection), x), strict=True)
+    assert not [node for node in program.graph.nodes if "lora_fx" in str(node.target)]
+    served.bank = pickle.loads(pickle.dumps(served.bank))
     served.bank.set_(1, served.bank[0])
+    served.check(forward=lambda chosen, x: program.module()(module.tensors(chosen), x))
     served.check()
-    fresh = Served()
-    module = lx.exportable(fresh.model, fresh.bank.select([0, 1]), row_axis=0)
-    assert module.tensors(fresh.bank.select([0, 1])).keys() == (
-        module.tensors(served.bank.select([0, 1])).keys()
-    )
 
 
 def test_a_bank_that_a_release_stored_takes_todays_order_with_its_selection():

@@ -196,6 +196,7 @@ torch.save(bind("small", parts), out / "bound.pt")  # unlike pickle, it keeps sh
 states = ("small-adapter-parts", "small-adapter-tied", "small-adapter-tokens", "kinds-adapter-all")
 states = {name: bind(name.partition("-")[0], adapters[name]).state_dict() for name in states}
 torch.save(states, out / "state_dicts.pt")
+torch.save(bind("small", selections["dora"]).state_dict(), out / "dora_bank_state.pt")
 for name, adapter in adapters.items():
     if name.endswith(("parts", "tied", "all", "experts")) or name.startswith(
         ("pipeline", "flux", "kernel")

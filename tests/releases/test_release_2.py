@@ -157,6 +157,19 @@ def test_state_dicts():
         assert_as_released(bound(IDS), name)
 
 
+def test_a_state_dict_of_a_dora_bank_loads_into_a_bank_that_has_served_other_values():
+    model, released = base("small"), opened("small-bank-dora")
+    bank = lx.Bank.empty(model, ["body.0", "body.2"], slots=3, rank=3, dora=True)
+    bank.set_(0, testing.randomized(released[0], 7))
+    bank.set_(2, testing.randomized(released[2], 8))
+    bound = lx.bind(model, bank.select([2, 0]), row_axis=0)
+    compiled = torch.compile(bound, backend="eager", fullgraph=True)
+    compiled(IDS)
+    bound.load_state_dict(torch.load(FOLDER / "dora_bank_state.pt"))
+    for got in (bound(IDS), compiled(IDS), applied("small", bank.select([2, 0]))):
+        assert_as_released(got, "small-bound-selection_dora")
+
+
 @pytest.mark.parametrize("name", sorted(os.listdir(FOLDER / "saved")))
 def test_a_saved_folder(name):
     assert_as_released(applied(name, lx.load(FOLDER / "saved" / name, base(base_of(name)))), name)
