@@ -4,6 +4,7 @@ A span is a run of tokens that make one choice: a row of the batch, or a single 
 """
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -25,6 +26,11 @@ def is_readable(x: Tensor) -> bool:
     return not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
+def trains(*tensors: Tensor) -> bool:
+    """Whether autograd will want a gradient for any of these."""
+    return torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+
+
 class Choice:
     """Each tensor has one value for the whole input, or one for each span.
 
@@ -44,9 +50,7 @@ class Choice:
     ) -> None:
         self.ids, self.on, self.strength, self.mixed = ids, on, strength, mixed
         self._blocks: Blocks | None = None
-        self._groups: Groups | None = None
         self._bags: dict[tuple[int, ...], Bags] = {}
-        self._count_on: int | None = None
 
     @property
     def slots_differ(self) -> bool:
@@ -57,21 +61,20 @@ class Choice:
         """Whether each span has any update."""
         return self.on.any(-1) if self.mixed and self.on is not None else self.on
 
-    def _counted(self, on: Tensor) -> int:
-        if self._count_on is None:
-            self._count_on = int(on.sum())
-        return self._count_on
+    @cached_property
+    def _count_on(self) -> int:
+        assert self.on is not None
+        return int(self.on.sum())
 
     def is_all_on(self, x: Tensor) -> bool:
         """Whether a layer with this input can tell that nothing is off."""
-        return self.on is None or (is_readable(x) and self._counted(self.on) == self.on.numel())
+        return self.on is None or (is_readable(x) and self._count_on == self.on.numel())
 
     def is_idle(self, x: Tensor, entry: Iterable[object]) -> bool:
         """Whether a layer with this input can tell that it has no use for the entry's tensors."""
-        if self.on is None or not is_readable(x) or self._counted(self.on):
+        if self.on is None or not is_readable(x) or self._count_on:
             return False
-        tensors = [t for t in (*entry, self.strength) if isinstance(t, Tensor)]
-        return not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
+        return not trains(*[t for t in (*entry, self.strength) if isinstance(t, Tensor)])
 
     def among(self, active: Tensor | None) -> "Choice":
         """The choice, with the spans off whose slot is not active."""
@@ -161,24 +164,31 @@ class Choice:
 
     def blocks(self, slots: int) -> Blocks:
         assert self.ids is not None
-        if self._blocks is not None:
-            return self._blocks
-        blocks = into_blocks(self.ids, self.on, slots)
-        if not torch.compiler.is_compiling():
-            self._blocks = blocks
-        return blocks
+        if self._blocks is None and not torch.compiler.is_compiling():
+            self.sort(slots)
+        return into_blocks(self.ids, self.on, slots) if self._blocks is None else self._blocks
 
+    @cached_property
     def groups(self) -> Groups:
         assert self.ids is not None
-        if self._groups is None:
-            self._groups = into_groups(self.ids, self.on)
-        return self._groups
+        return into_groups(self.ids, self.on)
+
+    def is_packed(self) -> bool:
+        """Whether the spans of each slot lie side by side."""
+        return not self.mixed and self.groups.starts is not None
+
+    @cached_property
+    def common_order(self) -> Tensor | None:
+        """If all spans of a mixture have the same slots, the order that sorts each span's."""
+        assert self.ids is not None
+        ids, order = self.ids.sort(-1)
+        return order if bool((ids == ids[0]).all()) else None
 
     def bags(self, tokens: int, slots: int, rank: int) -> Bags:
         """The bags of so many tokens, in a table of all the bank's slots or of those in use."""
         if (key := (tokens, slots, rank)) not in self._bags:
             assert self.ids is not None
-            ids, used = self.ids, self.groups().slots
+            ids, used = self.ids, self.groups.slots
             if slots == len(used):
                 ids = torch.searchsorted(ids.new_tensor(used), ids.contiguous())
             self._bags[key] = Bags(ids.reshape(len(ids), -1), self.on, *key)

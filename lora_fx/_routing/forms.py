@@ -19,8 +19,10 @@ from torch.compiler import is_compiling, is_exporting
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._layers.matmul import cast, is_one_token, per_span, project, select, take
+from .._torch.bags import has_bags
+from .._value.entries import Factors
 from .bags import TABLE, TOKENS, WEIGHTS, contract
-from .choice import Choice, is_readable
+from .choice import Choice, is_readable, trains
 from .sorting import Blocks
 
 Form = Literal["copies", "bags", "groups"]
@@ -44,15 +46,11 @@ def choose_form(x: Tensor, a: Tensor, b: Tensor, choice: Choice, in_place: bool)
     tokens = x.numel() // (x.shape[0] * width)
     if tokens >= rank * (picks // x.shape[0]):
         return "copies"  # they are smaller than the spans
-    groups = choice.groups()
+    groups = choice.groups
     work = sum(groups.sizes) * tokens * rank * (width + b.shape[1])
-    is_packed = in_place and groups.starts is not None and not choice.mixed
+    is_packed = in_place and choice.is_packed()
     is_dense = work >= _DENSE * len(groups.slots) and (is_packed or rank >= _HIGH_RANK)
-    return "groups" if is_dense else "bags"
-
-
-def trains(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    return "groups" if is_dense or not has_bags() else "bags"
 
 
 def needs_blocks(x: Tensor, stacks: Sequence[Tensor], choice: Choice) -> bool:
@@ -74,6 +72,22 @@ def needs_blocks(x: Tensor, stacks: Sequence[Tensor], choice: Choice) -> bool:
 
 def as_spans(x: Tensor) -> Tensor:
     return x.flatten(1, -2) if x.ndim > 2 else x.unsqueeze(1)
+
+
+def side_by_side(x: Tensor, f: Factors, choice: Choice) -> tuple[Tensor, Tensor, Tensor] | None:
+    """A dense mixture as one adapter: `a`, `b`, and a scale for each span and rank.
+
+    Where every span mixes the same slots, one copy of them serves all, in two wide products.
+    """
+    if not choice.mixed or not is_readable(x) or not choice.is_all_on(x) or len(x) < 2:
+        return None
+    if (order := choice.common_order) is None:
+        return None
+    assert choice.ids is not None
+    slots, rank = choice.ids[0, order[0]], f.a.shape[1]
+    scale = choice.scale(f).expand(order.shape).gather(1, order).repeat_interleave(rank, 1)
+    a, b = take(f.a, slots).flatten(0, 1), take(f.b.mT, slots).flatten(0, 1).T
+    return a, b, per_span(scale, x, 1)
 
 
 def _spans_of(members: Tensor, choice: Choice) -> Tensor:
@@ -114,7 +128,7 @@ def by_bags(x: Tensor, a: Tensor, b: Tensor, scale: Tensor, choice: Choice) -> T
 def _table(stack: Tensor, dtype: torch.dtype, choice: Choice) -> Tensor:
     """The stack's rows, or if it has another dtype or order, a copy of those that are in use."""
     if stack.dtype is not dtype or not stack.is_contiguous():
-        if len(used := choice.groups().slots) < len(stack):
+        if len(used := choice.groups.slots) < len(stack):
             stack = take(stack, torch.tensor(used, device="cpu"))
         stack = cast(stack, dtype).contiguous()
     return stack.flatten(0, 1)
@@ -124,7 +138,7 @@ def by_groups(
     x: Tensor, stacks: Sequence[Tensor], scale: Tensor | None, choice: Choice, exact: bool
 ) -> Tensor:
     """Each span through its slot's matrices in turn. `scale` is applied after the first."""
-    groups, spans = choice.groups(), as_spans(x)
+    groups, spans = choice.groups, as_spans(x)
     places = _spans_of(groups.members, choice)
     h = take(spans, places)
     for stack in stacks:
@@ -141,7 +155,7 @@ def by_groups(
 
 def add_groups(y: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: Tensor, choice: Choice) -> None:
     """`y += by_groups(...)` with no copy at all, for groups whose spans lie side by side."""
-    groups, each = choice.groups(), x.numel() // (len(x) * x.shape[-1])
+    groups, each = choice.groups, x.numel() // (len(x) * x.shape[-1])
     assert groups.starts is not None
     scale = scale.expand(len(x)).repeat_interleave(each).unsqueeze(1)
     x, y = x.reshape(-1, x.shape[-1]), y.view(-1, y.shape[-1])

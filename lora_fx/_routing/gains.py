@@ -16,8 +16,7 @@ from .._layers.dense import dora_gain
 from .._layers.matmul import take
 from .._torch.tensors import in_forward_mode, in_function_transform, is_plain, version
 from .._value.entries import Factors, map_tensors
-from .choice import Choice, is_readable
-from .forms import trains
+from .choice import Choice, is_readable, trains
 
 _SAMPLES = 16
 

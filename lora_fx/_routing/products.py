@@ -12,7 +12,7 @@ from .._layers.matmul import cast, project, select
 from .._torch.tensors import in_function_transform
 from .._value.entries import Factors
 from . import forms
-from .choice import Choice, is_readable
+from .choice import Choice, is_readable, trains
 from .kernels import dispatch, operators
 from .sorting import into_blocks
 
@@ -68,10 +68,13 @@ def _product(
     if choice is None:
         return low_rank(x, f.a, f.b, f.scale.detach(), onto, down, dtype, exact)
     if choice.slots_differ and down is None:
-        spare = spare and onto is not None and onto.dtype is dtype and onto.is_contiguous()
-        form = forms.choose_form(x, f.a, f.b, choice, spare and not torch.is_grad_enabled())
+        if choice.mixed and (shared := forms.side_by_side(x, f, choice)) is not None:
+            return low_rank(x, *shared, onto, None, dtype, exact)
+        fits = onto is not None and onto.dtype is dtype and onto.is_contiguous()
+        in_place = spare and fits and not torch.is_grad_enabled()
+        form = forms.choose_form(x, f.a, f.b, choice, in_place)
         if form != "copies":
-            return _without_copies(form, x, f, choice, onto, spare)
+            return _without_copies(form, x, f, choice, onto, in_place)
         if forms.needs_blocks(x, (f.a, f.b), choice):
 
             def run(x: Tensor, blocks: Choice) -> Tensor:
@@ -90,12 +93,12 @@ def _product(
 
 
 def _without_copies(
-    form: forms.Form, x: Tensor, f: Factors, choice: Choice, onto: Tensor | None, spare: bool
+    form: forms.Form, x: Tensor, f: Factors, choice: Choice, onto: Tensor | None, in_place: bool
 ) -> Tensor:
-    scale, in_place = choice.scale(f), spare and not torch.is_grad_enabled()
+    scale = choice.scale(f)
     if form == "bags":
         update = forms.by_bags(x, f.a, f.b, scale, choice)
-    elif in_place and onto is not None and not choice.mixed and choice.groups().starts is not None:
+    elif in_place and onto is not None and choice.is_packed():
         forms.add_groups(onto, x, f.a, f.b, scale, choice)
         return onto
     else:
@@ -109,7 +112,7 @@ def one_matrix(x: Tensor, stack: Tensor, choice: Choice, exact: bool, whole: boo
     """`x @ matrix.T` with each span's own matrix of a (slots, out, in) stack; zeros where off.
 
     `whole` says that they are whole weights. Then this takes no more room than the output and
-    about twice the bank, and on a CPU only the spans that are on cost anything.
+    about twice the bank. In inference on a CPU or with the kernels, a span that is off is free.
     """
 
     def run(x: Tensor, choice: Choice) -> Tensor:
@@ -121,10 +124,19 @@ def one_matrix(x: Tensor, stack: Tensor, choice: Choice, exact: bool, whole: boo
     assert choice.ids is not None
     if not whole and not forms.needs_blocks(x, (stack,), choice):
         return run(x, choice)
+    # In backward the kernels would leave the whole sum over the outputs to a few programs.
+    infers = whole and not trains(x, stack) and not in_function_transform()
+    if infers and x.device.type == dispatch.DEVICE_TYPE:
+        f = Factors(stack, stack.mT, x.new_ones((), dtype=torch.float32))  # its `a` is the weight
+        if dispatch.takes(x, f, choice, None, x.dtype, product):
+            h = operators.shrink(
+                forms.as_spans(x), stack, choice.ids, choice.on, f.scale, x.dtype, 1
+            )
+            return cast(h, x.dtype).view(*x.shape[:-1], stack.shape[1])
     if is_readable(x):
         return forms.by_groups(x, (stack,), None, choice, exact)
     spans, (slots, _, width) = x.shape[0], stack.shape
-    if whole and not forms.trains(x, stack) and not in_function_transform():
+    if infers:
         if is_dynamo_compiling() and not is_exporting() and x.device.type == "cpu":
             y: Tensor = _whole_by_groups(x, stack, choice.ids, choice.on)
             return y

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .choice import Choice
+from .kernels import dispatch
 
 
 class Route:
@@ -40,7 +41,8 @@ class Route:
         """Copy the choice to a layer's device, unless an earlier layer has."""
         if self.choice is not None and device not in self._copies:
             choice = self._copies[device] = self.choice.to(device)
-            if self.by_token and choice.slots_differ and torch.is_grad_enabled():
+            trains_by_token = self.by_token and choice.slots_differ and torch.is_grad_enabled()
+            if trains_by_token and not dispatch.are_expected(device):  # the kernels do not sort
                 choice.sort(self.slots)
 
     def choice_on(self, device: torch.device) -> Choice:

@@ -317,6 +317,32 @@ def test_experts_with_one_adapter_and_with_a_bank(trusted):
         assert trusted
 
 
+@pytest.mark.parametrize(("wrap", "dtype"), [(lambda f: f, BRAIN), (compiled, FULL)])
+@torch.no_grad()
+def test_a_whole_head_is_one_shrink_of_the_rows_that_chose_it(wrap, dtype, trusted):
+    model = nn.Sequential(nn.Linear(12, 71)).to(DEVICE, dtype).requires_grad_(False)
+    bank, x = lx.Bank.empty(model, None, slots=3, rank=1, full="0"), noise(4, 2, 12, dtype=dtype)
+    for slot in (0, 2):
+        bank.set_(slot, randomized(lx.init(model, None, full="0"), slot))
+    got = wrap(lx.functional(model, row_axis=0))(bank.select([2, None, 1, 0]), x)
+    assert trusted == ["shrink"]
+    assert torch.equal(got[1:3], model(x)[1:3])
+    for row, slot in [(0, 2), (3, 0)]:
+        weight, bias = [bank[slot][f"0.{name}"].value.double() for name in ("weight", "bias")]
+        assert_each_near(
+            [got[row]], [x[row].double() @ weight.T + bias], 4 * torch.finfo(dtype).eps
+        )
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled])
+def test_training_by_token_sorts_nothing(wrap, trusted, monkeypatch):
+    monkeypatch.setattr(Choice, "sort", None)
+    (model, adapters), x = layers(), noise(1, 3, 12)
+    ids = torch.tensor([[0, 1, -1]], device=DEVICE)
+    got = wrap(lx.functional(model, row_axis=0))(lx.stack(adapters).select(ids), x)
+    assert_near(got, by_token(model, adapters, ids, x))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_has_none_of_our_operators(strict, trusted):
     (model, adapters), x = layers(), noise(2, 3, 12).detach()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from lora_fx import Factors
+from lora_fx import Factors, LoraWarning
 from lora_fx._many.refill import arranged
 from lora_fx._routing.choice import Choice
 from lora_fx._routing.products import one_matrix, product
@@ -63,6 +63,26 @@ def test_each_form_is_the_formula(form, slots, tokens, members):
     expected = with_gradients(y + formula(x, f, ids, weights), *inputs)
     for mine, theirs in zip(with_gradients(got, *inputs), expected, strict=True):
         assert_near(mine, theirs)
+
+
+@pytest.mark.parametrize("tokens", [(), (1,), (2, 3)])
+def test_a_dense_mixture_is_two_products_in_any_order_of_its_slots(tokens, monkeypatch):
+    monkeypatch.setattr("lora_fx._routing.forms.choose_form", None)
+    f, x, y = bank(5), torch.randn(7, *tokens, 12, requires_grad=True), torch.randn(7, *tokens, 20)
+    f.a.data[2] = torch.nan  # no span chose it
+    ids = torch.tensor([4, 0, 3, 0])[torch.rand(7, 4).argsort()]
+    weights = torch.randn(7, 4, requires_grad=True)
+    got, expected = product(x, f, choice_of(ids, weights), y), y + formula(x, f, ids, weights)
+    assert_near(*[with_gradients(each, x, f.a, f.b, weights) for each in (got, expected)])
+
+
+@pytest.mark.parametrize("name", ["_SUMS", "_DOTS"])
+def test_a_torch_that_lacks_a_kernel_of_bags_gets_another_form(name, monkeypatch):
+    monkeypatch.setattr(f"lora_fx._torch.bags.{name}", None)
+    f, x, ids = bank(3), torch.randn(24, 12), torch.arange(24) % 4 - 1
+    with pytest.warns(LoraWarning, match=r"no _embedding_bag.*tested with torch 2\.11 to"):
+        got = product(x, f, choice_of(ids))
+    assert_near(got, formula(x, f, ids, torch.ones(24)))
 
 
 def test_each_form_applies_one_whole_matrix(form):

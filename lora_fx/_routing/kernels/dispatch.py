@@ -8,6 +8,7 @@ import warnings
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 from torch.fx.experimental.symbolic_shapes import (
     guard_scalar,
     has_static_value,
@@ -85,12 +86,10 @@ def _like(size: int, most: int) -> int:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _may_run(layer: _Layer, plain: trial.Plain) -> bool:
     """Dynamo runs this as it traces, and keeps only the answer."""
-    if not _is_switched_on() or torch.compiler.is_exporting():
+    if not _are_on(layer[0]):
         return False
     variant = trial.Variant(*layer, torch.backends.cuda.matmul.fp32_precision == "tf32")
     device = variant.device
-    if device in _failed or not _has_triton():
-        return False
     if variant in _passed:
         return True
     if device.type == "cuda" and device.index >= torch.cuda.device_count():
@@ -103,11 +102,17 @@ def _may_run(layer: _Layer, plain: trial.Plain) -> bool:
     return device not in _failed
 
 
-def _is_switched_on() -> bool:
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def are_expected(device: torch.device) -> bool:
+    """Whether the layers on a device will take the kernels, unless one has a reason not to."""
+    return device.type == DEVICE_TYPE and _are_on(device)
+
+
+def _are_on(device: torch.device) -> bool:
     value = os.environ.get(SWITCH) or "1"
     if value not in ("0", "1"):
         raise OptionError(f"{SWITCH} must be 0 (the plain form) or 1 (the kernels), got {value!r}")
-    return value == "1"
+    return value == "1" and not is_exporting() and device not in _failed and _has_triton()
 
 
 @functools.cache
