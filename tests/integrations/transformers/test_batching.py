@@ -17,12 +17,12 @@ import transformers as T
 from transformers.generation.continuous_batching import cache, continuous_api, requests, scheduler
 
 import lora_fx as lx
-from lora_fx._call import survey
 from lora_fx._integrations.transformers import batching_internals as internals
 from lora_fx._integrations.transformers import batching_release
 from lora_fx._many import tickets
 from lora_fx._routing import beside
 from lora_fx.testing import dense_model, max_graphs, randomized
+from tests.helpers.counting import counting
 from tests.helpers.memory import live_bytes
 from tests.helpers.paths import EXAMPLES
 from tests.helpers.threads import PATIENCE, on_threads
@@ -501,17 +501,15 @@ def test_the_model_and_transformers_are_left_as_they_were():
     assert state() == before
 
 
-def test_later_steps_are_not_surveyed_again(monkeypatch):
+def test_later_steps_are_not_surveyed_again():
     server = Server()
     with server.running():
         server.serve(*MIXED)
-        surveys = spy(monkeypatch, survey.Survey, "__init__", lambda *_: None)
-        audits = spy(monkeypatch, survey.Survey, "needs_audit", lambda due, *_: due)
-        server.serve(*MIXED)
-        gc.collect()
-        server.serve(("1", prompt(5)))
-    assert not surveys
-    assert audits == [False] * len(audits) != []
+        with counting() as counts:
+            server.serve(*MIXED)
+            gc.collect()
+            server.serve(("1", prompt(5)))
+            assert counts() == (0, 0)
 
 
 def test_compiled_and_padded_steps_read_the_ids_from_one_buffer():
