@@ -16,13 +16,14 @@ from .._model.targets import ALL_LINEAR, Targets
 from .._routing.choosing import require_in_range
 from .._torch.static import keep_static
 from .._torch.tensors import assert_in_graph, is_transformed
-from .._value.adapter import Adapter
+from .._value.adapter import Adapter, assemble
 from .._value.entries import Entry, Factors, outline, pack, unpack, untied
 from .._value.origin import Origin, joined
 from .._value.selection import Selection
 from .._value.validate import float_dtype, positive_int
 from . import refill
 from .gains import Gains
+from .given import only_active, with_slots
 from .ids import Ids, flattened
 from .linear import Amounts, as_amounts, require_linear
 from .padding import gathered, stacked
@@ -34,10 +35,11 @@ _WRITING = threading.RLock()  # held from the check of a new name until its slot
 
 
 class Bank:
-    """Adapters of one model in numbered slots, made by `lx.stack` or `Bank.empty`.
+    """Adapters of one model in numbered slots, made by `lx.stack`, `Bank.empty` or from entries.
 
     Args:
-        entries: Entries whose tensors all have a leading slot axis.
+        entries: Entries whose tensors all have a leading slot axis; a scale may be one number.
+            The tensors are used, not copied, so gradients reach whatever made them.
         origin: What is known of the model.
 
     Example:
@@ -51,9 +53,22 @@ class Bank:
     _watch: Watch | None = None  # over the adapters that a differentiable bank was copied from
     _pool: weakref.ref[object] | None = None  # the pool that alone may write to the slots
     _gains = Gains({}, nn.Module())  # none, except from `Bank.empty`, which knows the model
+    _is_given = False  # whether the tensors are the caller's, and so may be new in each step
 
-    def __init__(self, entries: Mapping[str, Entry], origin: Origin) -> None:
-        self._layout, self._tensors = pack({p: refill.arranged(e) for p, e in entries.items()})
+    def __init__(self, entries: Mapping[str, Entry], origin: Origin | None = None) -> None:
+        stored = with_slots(entries)
+        self._take(stored, origin or (entries.origin if isinstance(entries, Adapter) else Origin()))
+        self._held, self._is_given = [refill.held(stored)] * len(self), True
+
+    @classmethod
+    def _of_own(cls, entries: Mapping[str, Entry], origin: Origin) -> "Bank":
+        """A bank with empty slots, on tensors that were made for it."""
+        bank = object.__new__(cls)
+        bank._take({path: refill.arranged(entry) for path, entry in entries.items()}, origin)
+        return bank
+
+    def _take(self, entries: Mapping[str, Entry], origin: Origin) -> None:
+        self._layout, self._tensors = pack(entries)
         self._origin = origin
         slots = self._tensors[0].shape[0]
         self._names: list[str | None] = [None] * slots
@@ -100,7 +115,7 @@ class Bank:
         entries = untied(template.detach().to(dtype))
         with torch.inference_mode(False):
             stored = {path: refill.empty_slots(entry, slots) for path, entry in entries.items()}
-            bank = cls(stored, template.origin)
+            bank = cls._of_own(stored, template.origin)
             bank._gains = Gains(unpack(bank._layout, bank._tensors), module)
         return bank
 
@@ -118,7 +133,7 @@ class Bank:
             return
         # Earlier releases stored `b` in another order. A selection may hold these very tensors.
         for entry in unpack(self._layout, self._tensors).values():
-            if isinstance(entry, Factors) and entry.b.stride(-2) != 1:
+            if isinstance(entry, Factors) and entry.b.stride(-2) != 1 and not self._is_given:
                 entry.b.data = refill.arranged(entry).b
 
     def __len__(self) -> int:
@@ -151,11 +166,26 @@ class Bank:
         held = self._held[index]
         if held is None:
             raise RowError(f"slot {index} is empty")
-        entries = refill.read(unpack(self._layout, self._tensors), index, held)
+        stored = unpack(self._layout, self._tensors)
+        held = only_active(stored, index, held) if self._is_given else held
+        entries = refill.read(stored, index, held)
         return Adapter(entries, origin=self._origin).requires_grad_(bool(self._sources))
 
     def __iter__(self) -> Iterator[Adapter]:
         return (self[slot] for slot, held in enumerate(self._held) if held is not None)
+
+    def stacked(self) -> Adapter:
+        """The bank's own tensors, as a value that `torch.func.vmap` maps to each slot's adapter.
+
+        Example:
+            >>> layer = nn.Linear(4, 3).requires_grad_(False)
+            >>> forward, bank = lx.functional(layer), lx.stack([lx.init(layer), lx.init(layer)])
+            >>> torch.func.vmap(lambda a: forward(a, torch.ones(5, 4)))(bank.stacked()).shape
+            torch.Size([2, 5, 3])
+        """
+        if self._watch is not None and not torch.compiler.is_compiling():
+            self._watch.require_fresh()
+        return assemble(self._layout, self._tensors, self._origin)
 
     def select(self, ids: Ids) -> Selection:
         """Choose one adapter for the whole batch, for each row, or for each token.
@@ -242,7 +272,7 @@ class Bank:
                 ]
                 tensors = _bank(kept)._tensors
                 self._watch.guard_backward(tensors)
-        elif not is_transformed():
+        elif not is_transformed() and not self._is_given:
             keep_static(tensors)
             if self._gains.are_due():
                 with _WRITING:
@@ -326,7 +356,7 @@ class Bank:
 def _bank(adapters: Sequence[Adapter]) -> Bank:
     resolved = [untied(adapter) for adapter in adapters]
     origins = [adapter.origin for adapter in adapters]
-    bank = Bank(stacked(resolved), origins[0] if is_transformed() else joined(origins))
+    bank = Bank._of_own(stacked(resolved), origins[0] if is_transformed() else joined(origins))
     bank._held = [refill.held(own) for own in resolved]
     return bank
 
