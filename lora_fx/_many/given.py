@@ -58,8 +58,9 @@ def only_active(stored: Mapping[str, Entry], slot: int, held: Held) -> Held:
     found = dict(held)
     for path, (size, fields) in held.items():
         active = getattr(stored[path], "active", None)
-        if active is not None and not active[slot]:
-            found[path] = size, tuple([name for name in fields if name != "magnitude"])
-            if not isinstance(stored[path], Factors):
-                del found[path]
+        if active is not None and isinstance(stored[path], Factors):
+            lacking = "bias" if active[slot] else "magnitude"
+            found[path] = size, tuple([name for name in fields if name != lacking])
+        elif active is not None and not active[slot]:
+            del found[path]
     return found
