@@ -29,6 +29,7 @@ from ._many.bank import Bank, stack
 from ._many.lease import Lease
 from ._many.pool import Pool
 from ._model.blocks import compile_blocks
+from ._model.extract import extract
 from ._model.init import init
 from ._training.groups import parameter_groups
 from ._training.per_example import per_example_grads
@@ -70,6 +71,7 @@ __all__ = [
     "continuous_batching",
     "distribute",
     "exportable",
+    "extract",
     "functional",
     "gather",
     "init",

@@ -25,7 +25,8 @@ from .._model.row_axes import RowAxis
 from .._model.tree import SLOTS, Modules, owner, unwrap, walk
 from .._torch.modules import COMPILED
 from .._value.adapter import Adapter
-from .._value.entries import Entry, Tied, unpack
+from .._value.entries import Entry, Tied, tensors_of, unpack
+from .._value.origin import warn_when_trained
 from .._value.selection import Selection, Value, require_value
 from .binding import Binding
 from .bound import Bound
@@ -102,6 +103,7 @@ def _own(module: nn.Module) -> list[nn.Parameter]:
 def _add_slots(modules: Modules, entries: dict[str, Entry], binding: Binding) -> None:
     """Give each adapted module its `Slots`."""
     held = {key: as_parameters(entry) for key, entry in entries.items()}
+    warn_when_trained((t for e in held.values() for t in tensors_of(e).values()), binding.origin)
     parts: dict[str, dict[str, Entry]] = {}
     tied: dict[str, list[str]] = {}
     firsts = {id(module): path for path, module in reversed(modules.items())}

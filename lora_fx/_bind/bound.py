@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from .._errors import LoraWarning, UnsupportedError
 from .._model.tree import SLOTS, join, locate
 from .._model.values import settle
-from .._value.adapter import Adapter, assemble
-from .._value.entries import Entry, pack, unpack
+from .._value.adapter import Adapter, on_parameters
+from .._value.entries import Entry, unpack
 from .._value.selection import Selection
 from .entrance import Entrance
 from .slots import Slots
@@ -22,7 +22,7 @@ class Bound(Entrance):
 
     @property
     def adapter(self) -> Any:  # whichever kind was bound
-        """The current value of the adapter or selection, on the module's own storage."""
+        """The current value of the adapter or selection, on the module's own Parameters."""
         settle(self)
         return self._lora_fx_adapter_from({})
 
@@ -34,10 +34,12 @@ class Bound(Entrance):
         paths = {path for path, _ in binding.keys.values()}
         parts = {path: _parts(self, join(path, SLOTS), state) for path in paths}
         entries = {key: parts[path][name] for key, (path, name) in binding.keys.items()}
-        layout, tensors = pack({**entries, **binding.tied})
+        adapter = on_parameters({**entries, **binding.tied}, binding.origin)
         if binding.selection is None:
-            return assemble(layout, tensors, binding.origin)
-        return dataclasses.replace(binding.selection, layout=layout, tensors=tensors)
+            return adapter
+        return dataclasses.replace(
+            binding.selection, layout=adapter.layout, tensors=adapter.tensors
+        )
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -67,7 +69,6 @@ class Bound(Entrance):
 
 
 def _parts(bound: Bound, path: str, state: Mapping[str, Tensor]) -> dict[str, Entry]:
-    """Plain views of the Parameters, so that they share graphs with other adapters."""
     slots = cast(Slots, locate(bound, path))
     found = [state.get(join(path, name), getattr(slots, name, None)) for name in slots.fields]
     tensors = [tensor for tensor in found if tensor is not None]
@@ -76,4 +77,4 @@ def _parts(bound: Bound, path: str, state: Mapping[str, Tensor]) -> dict[str, En
             "a sharding wrapper has flattened the adapter: pass the wrapped model to lx.save, or "
             "read it while it is gathered, as inside FSDP.summon_full_params(wrapped)"
         )
-    return unpack(slots.layout, [t.view_as(t) if type(t) is nn.Parameter else t for t in tensors])
+    return unpack(slots.layout, tensors)

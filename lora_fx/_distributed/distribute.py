@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from .._errors import MismatchError, OptionError
-from .._value.adapter import Adapter, as_adapter, assemble
+from .._value.adapter import Adapter, as_adapter, assemble, own_tensors
 from .._value.entries import tensor_names
 from .gather import buckets, gather, shard_like
 
@@ -44,7 +44,7 @@ def distribute(adapter: Adapter, mesh: "DeviceMesh", *, shard: bool = False) -> 
     if not isinstance(mesh, DeviceMesh):
         raise OptionError(f"expected a DeviceMesh from init_device_mesh, got {type(mesh).__name__}")
     trained = {id(t): t.requires_grad for t in as_adapter(adapter).parameters()}
-    flags = [trained.get(id(t)) for t in adapter.tensors]
+    flags = [trained.get(id(t)) for t in own_tensors(adapter)]
     with torch.no_grad():
         values = [t.detach().to(mesh.device_type, copy=True) for t in gather(adapter).tensors]
     _require_one_layout(mesh, [adapter.layout, [(t.shape, t.dtype) for t in values], flags])

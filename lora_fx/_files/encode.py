@@ -149,7 +149,7 @@ class Encoded:
         }
 
     def _ranks_and_alphas(self) -> Json:
-        # lx.align fills in a missing layer with zeros, its scale included. Any alpha is true of it.
+        # A bank fills in a missing layer with zeros, its scale included. Any alpha is true of it.
         real = {k: f for k, f in self.factors.items() if not _is_padding(f)}
         ranks = {key: f.a.shape[-2] for key, f in self.factors.items()}
         alphas = {k: alpha_for(f.scale.item(), f.scale.dtype, ranks[k]) for k, f in real.items()}

@@ -165,6 +165,7 @@ def fitted(
         raise FileError(listing(f"cannot load {stored.label}", causes, names.missing.way_out()))
     origin = describe(model, entries, replaced.full)
     origin = replace(origin, base=origin.base or config.base_model_name_or_path)
+    origin = replace(origin, undoes_start=factors.changed_base)
     for key, entry in entries.items():
         if compute_dtype is not None and isinstance(entry, Factors):
             entry = entry._replace(compute_dtype=compute_dtype)

@@ -11,12 +11,22 @@ from torch.nn import functional as F
 from .._errors import MismatchError, OptionError, RowError, TargetError, listing, suggest
 from .._model.tree import prefixes
 from .._value.adapter import Adapter
-from .._value.entries import Entry, Factors, Tied, follow, groups, map_tensors, pack, untied
+from .._value.entries import (
+    Entry,
+    Factors,
+    Tied,
+    follow,
+    groups,
+    map_tensors,
+    pack,
+    revived,
+    untied,
+)
 from .._value.origin import joined
 from .._value.selection import Selection
 from .._value.validate import is_number, positive_int
 from .linear import Amounts, as_amounts, require_linear
-from .padding import common_options, gathered, padded, require_alike
+from .padding import common_options, first_tensor, gathered, padded, require_alike
 
 
 @overload
@@ -207,13 +217,14 @@ def _compressed(path: str, f: Factors, rank: int) -> tuple[Factors, float]:
 
 
 def align(adapters: Sequence[Adapter]) -> list[Adapter]:
-    """The same adapters, padded with zeros to one layout so that they all share a graph.
+    """The same adapters, padded to one layout so that they all share a graph.
 
     Args:
         adapters: Adapters of one model, which may differ in rank and in targets.
 
     Returns:
-        A copy of each, with the same outputs as the original.
+        A copy of each, with the same outputs as the original. The padding starts as a new
+        adapter does, so it can learn.
 
     Example:
         >>> layer = nn.Linear(4, 3).requires_grad_(False)
@@ -233,9 +244,19 @@ def align(adapters: Sequence[Adapter]) -> list[Adapter]:
         columns[path] = column
     origin = joined([adapter.origin for adapter in adapters])
     trainable = any(t.requires_grad for adapter in adapters for t in adapter.parameters())
-    aligned = []
-    for i in range(len(adapters)):
+    aligned, generator = (
+        [],
+        None if torch.compiler.is_compiling() else torch.Generator().manual_seed(0),
+    )
+    for i, own in enumerate(resolved):
         copies = {p: map_tensors(_copy, c[i]) for p, c in columns.items()}
+        usual = next((f.scale for f in own.values() if isinstance(f, Factors)), torch.ones(()))
+        for path, f in copies.items():
+            if isinstance(f, Factors) and (
+                path not in own or f.a.shape != first_tensor(own[path]).shape
+            ):
+                scale = f.scale if path in own else usual
+                copies[path] = revived(f._replace(scale=scale), generator)
         aligned.append(Adapter(copies, origin=origin))
         for tensor in aligned[-1].parameters():
             if trainable and not tensor.requires_grad:

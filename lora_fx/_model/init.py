@@ -20,6 +20,7 @@ from .._value.validate import dropout_rate, float_dtype, is_number, positive_int
 from .describe import describe
 from .experts import expert_stacks
 from .fit import require_fit
+from .growth import factors_in, grown, starting_entries, with_the_rest
 from .libraries import LIBRARIES
 from .pipelines import as_module
 from .targets import ALL_LINEAR, Targets, layer_targets, matching
@@ -38,7 +39,7 @@ def init(
     model: object,
     targets: Targets | None = ALL_LINEAR,
     *,
-    rank: int | Mapping[str, int] = 8,
+    rank: int | Mapping[str, int] | None = None,
     alpha: float | Mapping[str, float] | None = None,
     dropout: float = 0.0,
     compute_dtype: torch.dtype | None = None,
@@ -53,6 +54,7 @@ def init(
     tokens: TokenIds | None = None,
     tie: bool = False,
     experts: bool | None = None,
+    start: Adapter | None = None,
 ) -> Adapter:
     """A new trainable adapter for `model`, which it leaves as it is.
 
@@ -61,6 +63,7 @@ def init(
         targets: The layers to adapt: dotted suffixes, an `re.Pattern` for whole paths, a
             `(path, module)` predicate, or None. The default is each linear layer but the heads.
         rank: One value, or a mapping from suffixes. The first match wins, and "*" takes the rest.
+            By default it is 8, or the rank that `start` has there.
         alpha: Given as `rank` is. The scale is alpha / rank, or 1 if alpha is None.
         dropout: The rate of dropout on the update's input, while the model is in train mode.
         compute_dtype: The dtype of both products, also under autocast. By default the layer's.
@@ -76,6 +79,8 @@ def init(
         tie: Let a tied output head follow the embedding's factors or `full` copy.
         experts: Also adapt every stack of fused experts. These get no dropout, DoRA or bias. Left
             at None, the default `targets` warns once for a model whose experts it passes over.
+        start: An adapter to grow. The result has its outputs and a copy of all that it holds, and
+            keeps its scales, dropout and parts unless others are given.
 
     Returns:
         An `Adapter` in fp32 (float64 on a float64 base), with each entry on its layer's device.
@@ -107,19 +112,32 @@ def init(
     if experts:
         _require_experts(stacks, packed, not layers and bool(rate or dora or lora_bias))
     keys = list(dict.fromkeys([*layers, *(stacks if experts else ()), *bare]))
-    ranks, alphas = _per_key(keys, "rank", rank, 8), _per_key(keys, "alpha", alpha, None)
+    ranks, alphas = _per_key(keys, "rank", rank), _per_key(keys, "alpha", alpha)
+    old = {} if start is None else starting_entries(model, start)
 
     entries: dict[str, Entry] = {}
     for key in keys:
         path, name = owner(modules, key)
-        f = _factors(key, modules[path], name, positive_int("rank", ranks[key]), generator)
-        f = f._replace(scale=f.scale * _scale(alphas[key], ranks[key], rslora))
+        before = factors_in(old, key)
+        usual = 8 if before is None else before.a.shape[-2]
+        size = usual if ranks[key] is None else positive_int("rank", ranks[key])
+        f = _factors(key, modules[path], name, size, generator)
+        f = f._replace(scale=f.scale * _scale(alphas[key], size, rslora))
+        if before is not None:
+            f = grown(key, before, f, alphas[key] is not None, generator)
         if not name:
+            if dora and join(key, "weight") in old and f.magnitude is None:
+                raise OptionError(f"start replaces the weight of {key!r}, so it cannot take DoRA")
             f = _with_options(key, modules[path], f, rate, dora, lora_bias)
-        entries[key] = f._replace(compute_dtype=compute_dtype)
+        entries[key] = f._replace(compute_dtype=compute_dtype or f.compute_dtype)
     entries |= _replacements(modules, whole, bias, layers, entries)
     entries |= _tokens(unwrap(model), modules, tokens, entries)
     entries |= ties(modules, entries, everything=tie)
+    if start is not None:
+        entries, whole = (
+            with_the_rest(entries, old),
+            list(dict.fromkeys([*start.origin.full, *whole])),
+        )
     if not entries:
         raise TargetError(f"nothing is left to adapt: no layer of this model is among {targets!r}")
     require_fit(model, entries)
@@ -149,11 +167,11 @@ def _require_experts(stacks: list[str], packed: list[str], has_unused_options: b
         )
 
 
-def _per_key(keys: list[str], what: str, value: T | Mapping[str, T], default: T) -> dict[str, T]:
+def _per_key(keys: list[str], what: str, value: T | Mapping[str, T] | None) -> dict[str, T | None]:
     if not isinstance(value, Mapping):
         return dict.fromkeys(keys, value)
     matching(dict.fromkeys(keys), [suffix for suffix in value if suffix != "*"], what)
-    rest = value.get("*", default)
+    rest = value.get("*")
     named = names_for(keys, value)
     return {key: value[named[key]] if key in named else rest for key in keys}
 
@@ -199,12 +217,12 @@ def _with_options(
 ) -> Factors:
     rule, is_embedding = rule_of(module), isinstance(module, nn.Embedding)
     assert rule is not None
-    if dora:
+    if dora and f.magnitude is None:
         matrix = rule.to_matrix(module, _values(key, module, rule.weight_name))
         f = f._replace(magnitude=row_norms(matrix, f).requires_grad_())
-    if lora_bias and not is_embedding:
+    if lora_bias and f.bias is None and not is_embedding:
         f = f._replace(bias=f.b.new_zeros(f.b.shape[0]).requires_grad_())
-    return f if is_embedding else f._replace(dropout=rate)
+    return f if is_embedding else f._replace(dropout=rate or f.dropout)
 
 
 def _values(key: str, module: nn.Module, name: str) -> Tensor:

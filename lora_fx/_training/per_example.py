@@ -8,7 +8,7 @@ from torch import Tensor
 from .._check.compare import outputs_of
 from .._distributed.gather import gather
 from .._errors import OptionError, RowError, UnsupportedError
-from .._value.adapter import Adapter, assemble
+from .._value.adapter import Adapter, assemble, own_tensors
 from .._value.entries import pack, unpack, untied
 from .._value.selection import Selection
 
@@ -69,10 +69,13 @@ def require_independent_rows(loss_fn: LossFn, adapter: Adapter, *batch: object) 
 def _local(adapter: Adapter) -> Adapter:
     with torch.no_grad():
         whole = gather(adapter)
-    if whole is not adapter:
-        for mine, given in zip(whole.parameters(), adapter.parameters(), strict=True):
-            mine.requires_grad_(given.requires_grad)
-    return whole
+    given = own_tensors(adapter)
+    if whole is adapter:
+        return assemble(adapter.layout, given, adapter.origin)
+    # A tensor that layers share is gathered for each, and has to be one again.
+    pairs = zip(given, whole.tensors, strict=True)
+    local = {id(t): mine.detach().requires_grad_(t.requires_grad) for t, mine in pairs}
+    return assemble(adapter.layout, [local[id(t)] for t in given], adapter.origin)
 
 
 def count_rows(batch: Sequence[object]) -> int:

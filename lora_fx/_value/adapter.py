@@ -21,7 +21,8 @@ from .entries import (
     with_fields,
 )
 from .leaves import deep_copy, keeping_leaf
-from .origin import Origin
+from .origin import Origin, inherited, remember, warn_when_trained
+from .pairing import carried
 from .transfer import on_host
 from .validate import checked
 
@@ -35,7 +36,8 @@ class Adapter(Mapping[str, Entry]):
     Args:
         entries: `Factors`, `Replacement`, `Tokens` or `Tied`, by a module's path, or by a tensor's
             where an entry is for that one tensor. The trained tensors are used, not copied.
-        origin: What `lx.init` or `lx.load` knew of the model, for `lx.save`.
+        origin: What `lx.init` or `lx.load` knew of the model, for `lx.save`. Without it, the
+            base's name comes from the adapters that the entries were taken from.
 
     Example:
         >>> adapter = lx.Adapter({"0": lx.Factors(torch.ones(1, 4), torch.ones(3, 1), 0.5)})
@@ -53,7 +55,9 @@ class Adapter(Mapping[str, Entry]):
             raise OptionError("an Adapter is built from a mapping of module paths to lx.Factors")
         if len(entries) == 0:
             raise OptionError("an Adapter needs at least one layer; None stands for the base")
-        self._fill(*pack({path: checked(path, entries) for path in entries}), origin or Origin())
+        own = {path: checked(path, entries) for path in entries}
+        self._fill(*pack(own), origin or inherited(entries.values()))
+        remember(own.values(), self.origin)
 
     def _fill(self, layout: Layout, tensors: tuple[Tensor, ...], origin: Origin) -> None:
         object.__setattr__(self, "layout", layout)
@@ -125,7 +129,9 @@ class Adapter(Mapping[str, Entry]):
             *others: Adapters with the same trained tensors as this one.
 
         Returns:
-            An adapter of the results, with copies of this one's scales and buffers.
+            An adapter of the results, with copies of this one's scales and buffers. Gradients from
+            `torch.func.grad` have none, so they take those of the first of `others` that has. It
+            warns if the adapters differ in their scales or token ids.
 
         Example:
             >>> adapter = lx.init(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False))
@@ -138,7 +144,11 @@ class Adapter(Mapping[str, Entry]):
                 odd = [f"{name} is in only one" for name in sorted(set(other) ^ set(mine))]
                 raise MismatchError(listing("the adapters differ", odd, "lx.align pads them."))
         mapped = [_plain(fn(t, *[other[name] for other in theirs])) for name, t in mine.items()]
-        return self._with(mapped, _copy_to)
+        first = self
+        if others:
+            entries = carried([adapter._entries for adapter in (self, *others)])
+            first = assemble(*pack(entries), self.origin)
+        return first._with(mapped, _copy_to)
 
     def _with(
         self, trained: list[Tensor], carry: Callable[[Tensor, torch.device], Tensor]
@@ -158,6 +168,8 @@ class Adapter(Mapping[str, Entry]):
                 if field not in new:
                     new[field] = carry(t, devices[0] if devices else moves.get(t.device, t.device))
             entries[path] = with_fields(entry, new)
+        remember(entries.values(), self.origin)
+        warn_when_trained(trained, self.origin)
         return assemble(*pack(entries), self.origin)
 
     def to(self, *args: Any, **kwargs: Any) -> "Adapter":
@@ -197,6 +209,7 @@ class Adapter(Mapping[str, Entry]):
         """
         for tensor in self.parameters():
             tensor.requires_grad_(requires_grad)
+        warn_when_trained(self.parameters(), self.origin)
         return self
 
     def fingerprint(self) -> str:
@@ -224,6 +237,24 @@ def assemble(layout: Layout, tensors: Iterable[Tensor], origin: Origin) -> Adapt
     adapter = object.__new__(Adapter)
     adapter._fill(layout, tuple(tensors), origin)
     return adapter
+
+
+def on_parameters(entries: Mapping[str, Entry], origin: Origin) -> Adapter:
+    """An adapter whose entries hold a module's Parameters, and whose calls take plain views.
+
+    Dynamo tells a Parameter from a tensor, so with the views it shares graphs with other adapters.
+    """
+    layout, tensors = pack(entries)
+    adapter = assemble(layout, tensors, origin)
+    with torch.enable_grad():  # the views may be used later, with gradients
+        views = [t.view_as(t) if type(t) is nn.Parameter else t for t in tensors]
+    object.__setattr__(adapter, "tensors", tuple(views))
+    return adapter
+
+
+def own_tensors(adapter: Adapter) -> tuple[Tensor, ...]:
+    """`adapter.tensors` as the very objects that its entries and `parameters()` have."""
+    return tuple([t for entry in adapter.values() for t in tensors_of(entry).values()])
 
 
 def as_adapter(value: object) -> Adapter:

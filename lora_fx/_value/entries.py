@@ -202,3 +202,12 @@ def pad_rank(factors: Factors, rank: int) -> Factors:
         return factors
     a = F.pad(factors.a.unflatten(-2, (count, -1)), (0, 0, 0, extra)).flatten(-3, -2)
     return factors._replace(a=a, b=F.pad(factors.b, (0, extra)))
+
+
+def revived(factors: Factors, generator: torch.Generator | None) -> Factors:
+    """The same update, with a random `a` for each rank that is all zeros and so could not learn."""
+    a, b, count = factors.a, factors.b, groups(factors)
+    in_use = a.any(-1) | b.unflatten(-2, (count, -1)).any(-2).flatten(-2)
+    drawn = torch.empty(a.shape, device="cpu" if generator is None else generator.device)
+    drawn.uniform_(-(a.shape[-1] ** -0.5), a.shape[-1] ** -0.5, generator=generator)
+    return factors._replace(a=a + torch.where(in_use.unsqueeze(-1), 0, drawn.to(a)))

@@ -5,7 +5,7 @@ import json
 import math
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 
 from .. import __version__
@@ -16,7 +16,7 @@ from .._libraries import load_integrations
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lora-fx",
-        description="Inspect, check and merge LoRA adapters.",
+        description="Inspect, check, merge and extract LoRA adapters.",
         epilog="Exit status: 0 on success, 1 if a check fails, 2 for bad input.",
     )
     parser.add_argument("--version", action="version", version=f"lora-fx {__version__}")
@@ -62,7 +62,23 @@ def _parser() -> argparse.ArgumentParser:
             help="pass over a config field",
         )
         command.add_argument("--json", action="store_true", help="print JSON")
+    _add_extract(commands.add_parser)
     return parser
+
+
+def _add_extract(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    text = "write the adapter that comes nearest to a full fine-tune"
+    add = add_parser("extract", help=text, description=text).add_argument
+    add("base", metavar="BASE", help="a transformers folder or hub name")
+    add("tuned", metavar="TUNED", help="the same model after fine-tuning")
+    add("out", metavar="OUT", help="the folder to write")
+    add("--rank", type=int, required=True)
+    add("--targets", nargs="+", metavar="NAME", help="the layers for factors; default: all-linear")
+    add("--full", nargs="+", metavar="NAME", help="modules to take from TUNED whole")
+    add("--bias", choices=["none", "lora_only", "all"], default="none", help="biases to take")
+    add("--experts", action="store_true", help="also give factors to fused experts")
+    add("--force", action="store_true", help="replace the adapter that OUT holds")
+    add("--json", action="store_true", help="print JSON")
 
 
 def _finite(value: object) -> object:
@@ -79,6 +95,7 @@ def _run(options: argparse.Namespace) -> int:
 
     load_integrations()
     commands = {"inspect": _inspect.inspect, "check": _models.check, "merge": _models.merge}
+    commands["extract"] = _models.extract
     try:
         with redirect_stdout(sys.stderr), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", LoraWarning)

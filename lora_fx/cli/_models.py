@@ -1,4 +1,4 @@
-"""`lora-fx check` and `lora-fx merge`, which load a transformers model."""
+"""`lora-fx check`, `merge` and `extract`, which load a transformers model."""
 
 import dataclasses
 import os
@@ -56,6 +56,30 @@ def check(options: Namespace) -> tuple[Json, str]:
     _progress(f"compiling on and off with {options.backend}, which can take minutes")
     report = lx.check(model, adapter, backend=options.backend, **checkpoints.example_input(model))
     return {"ok": report.ok, **dataclasses.asdict(report)}, str(report)
+
+
+def extract(options: Namespace) -> tuple[Json, str]:
+    """What was written and how near it comes, as data and as text."""
+    require("transformers", "transformers", "lora-fx extract")
+    out = Path(os.path.expanduser(options.out))
+    if checkpoints.weights_in(out):
+        raise FileError(f"{options.out} holds a model, which would then load with the adapter on")
+    if (out / CONFIG).exists() and not options.force:
+        raise FileError(f"{options.out} holds an adapter: pass --force to replace it")
+    models = []
+    for name in (options.base, options.tuned):
+        _progress(f"loading {name}")
+        model, random = checkpoints.load_model(name, None, None)
+        if random:
+            raise FileError(listing(f"{name} lacks these, so they would be random", random))
+        models.append(model)
+    parts = {name: getattr(options, name) for name in ("rank", "full", "bias", "experts")}
+    adapter = lx.extract(models[0], models[1], options.targets or "all-linear", **parts)
+    lx.save(adapter, out)
+    errors = dict(adapter.compression_error)
+    data: Json = {"out": options.out, "entries": len(adapter), "compression_error": errors}
+    worst = f"the largest relative error is {max(errors.values(), default=0):.3g}"
+    return data, printable(f"wrote {len(adapter)} entries to {options.out}; {worst}")
 
 
 def _require_free(options: Namespace, out: Path) -> None:

@@ -185,3 +185,16 @@ def test_bad_input_gives_one_message(run, argv, message):
 def test_a_missing_extra_is_named(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert '".[transformers]"' in run("check", "model")[2]
+
+
+def test_extract_finds_the_adapter_that_was_merged(run):
+    model, adapter = saved(full="model.norm")
+    lx.merge(model, adapter).save_pretrained("tuned")
+    status, out, err = run("extract", "model", "tuned", "found", "--rank", "3", "--json")
+    assert (status, "'model.norm.weight'" in err) == (0, True)
+    assert max(json.loads(out)["compression_error"].values()) < 1e-4
+    again = ["extract", "model", "tuned", "found", "--rank", "3", "--full", "model.norm"]
+    assert [run(*again)[0], run(*again, "--force")[0]] == [2, 0]
+    forward, inputs = lx.functional(model), batch("llama")
+    assert_near(forward(lx.load("found", model), **inputs), forward(adapter, **inputs), 1e-4)
+    assert run("extract", "model", "tuned", "model", "--rank", "3", "--force")[0] == 2
