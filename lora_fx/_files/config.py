@@ -1,6 +1,7 @@
 """PEFT's `adapter_config.json`: which fields matter, which are inert, and which are refused."""
 
 import math
+import os
 import re
 import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -43,6 +44,17 @@ def _is_ids(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(i, int) for i in value)
 
 
+def _layouts(notes: object) -> dict[str, object]:
+    """Unsloth's record of how B packs the experts: by a stack's name, and under "" for the rest."""
+    if not isinstance(notes, dict) or notes.get("lora_A_layout", _GROUPED) != _GROUPED:
+        return {"": notes}
+    stacks = notes.get("parameters") or {}
+    records = {"": notes, **stacks} if isinstance(stacks, dict) else {"": stacks}
+    found = {k: r.get("lora_B_layout") if isinstance(r, dict) else r for k, r in records.items()}
+    return {name: layout for name, layout in found.items() if layout is not None}
+
+
+_GROUPED, _UNSLOTH = "grouped_by_expert", "unsloth_fused_expert_lora"
 _FLAG = ("true or false", lambda value: isinstance(value, bool))
 _TARGETS = ("a list of names or a pattern", lambda v: _is_text(v) or _is_names(v))
 # What each field of `Config` must be, and the check for that.
@@ -56,6 +68,7 @@ _FIELDS: dict[str, tuple[str, Callable[[object], bool]]] = {
     "use_dora": _FLAG,
     "lora_bias": _FLAG,
     "ensure_weight_tying": _FLAG,
+    "transposed_experts": _FLAG,  # ours, for a caller to settle what a file leaves open
     "bias": ("'none', 'all' or 'lora_only'", lambda v: v in ("none", "all", "lora_only")),
     "target_modules": _TARGETS,
     "exclude_modules": _TARGETS,
@@ -71,12 +84,12 @@ _FIELDS: dict[str, tuple[str, Callable[[object], bool]]] = {
     "task_type": ("a string", _is_text),
     "base_model_name_or_path": ("a string", _is_text),
 }
-# Fields that say how the adapter was made or trained, or that the tensors' keys make redundant.
+# Fields that say how the adapter was made or trained, or that are read apart from the others.
 _INERT = {
     *("peft_type", "auto_mapping", "revision", "inference_mode", "runtime_config", "merge_weights"),
     *("fan_in_fan_out", "layers_pattern", "megatron_config", "megatron_core", "qalora_group_size"),
     *("loftq_config", "corda_config", "lora_ga_config", "astra_config", "eva_config"),
-    *("velora_config", "monteclora_config"),
+    *("velora_config", "monteclora_config", "lora_B_layout", _UNSLOTH),
 }
 _REFUSED = {
     "alora_invocation_tokens": "aLoRA turns on only after certain tokens; run it with PEFT",
@@ -88,10 +101,15 @@ _REFUSED = {
     "enable_lora": "it uses the fused-QKV layout of PEFT 0.2; merge it with that release",
 }
 _HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora", "pissa", "olora")
+# Words by which a mirror or a quantized copy of a model differs from it in name.
+_SAME_MODEL = re.compile(r"meta|hf|unsloth|mlx|bnb|awq|gptq|mxfp4|\d+bit|(fp|bf|int|nf)\d+")
 
 
 class Config:
-    """The checked fields by name, with PEFT's defaults. `problems` lists what stands in the way."""
+    """The checked fields by name, with PEFT's defaults.
+
+    `problems` lists what stands in the way of loading, and `doubts` what deserves a warning.
+    """
 
     r: int = 8
     lora_alpha: float = 8
@@ -107,6 +125,7 @@ class Config:
     layers_to_transform: int | list[int] | None = None
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
     init_lora_weights: bool | str = True
+    transposed_experts: bool | None = None
     peft_version = "0"
     task_type: str | None = None
     base_model_name_or_path: str | None = None
@@ -114,6 +133,8 @@ class Config:
     def __init__(self, raw: Mapping[str, object], ignore: Collection[str] = ()) -> None:
         self.raw, self.ignore = raw, ignore
         self.problems: list[str] = []
+        self.doubts: list[str] = []
+        unknown = []
         for name, value in raw.items():
             if name in ignore or name in _INERT:
                 continue
@@ -122,11 +143,22 @@ class Config:
             elif name in _REFUSED and (value or value == {}):
                 self.problems.append(f"{name} is set: {_REFUSED[name]}")
             elif value not in (None, False, "", [], {}):
-                near = suggest(name, _FIELDS) if len(self.problems) < MAX_LISTED else ""
-                self.problems.append(
+                near = suggest(name, _FIELDS) if len(unknown) < MAX_LISTED else ""
+                unknown.append(
                     f"unknown field {name!r} = {reprlib.repr(value)}{near}; "
                     f"if it does not change the output, pass ignore=[{name!r}]"
                 )
+        # A new variant of LoRA arrives as a new field. PEFT passes over another tool's notes.
+        (self.problems if self.version > _numbers(PEFT_VERSION) else self.doubts).extend(unknown)
+        self._layouts = _layouts({"lora_B_layout": raw.get("lora_B_layout")})
+        for holder in (raw.get("auto_mapping"), raw):
+            if isinstance(holder, Mapping) and holder.get(_UNSLOTH):
+                self._layouts |= _layouts(holder[_UNSLOTH])
+        self.problems += [
+            f"lora_B_layout must be 'rank_major' or {_GROUPED!r}, got {reprlib.repr(layout)}"
+            for layout in self._layouts.values()
+            if layout not in ("rank_major", _GROUPED)
+        ]
         if self.init not in ("true", "false", *_HARMLESS_INITS):
             self.problems.append(
                 f"init_lora_weights={self.init!r} changed the base in a way that cannot be redone "
@@ -151,8 +183,26 @@ class Config:
         return str(self.init_lora_weights).lower()
 
     @property
+    def has_rank(self) -> bool:
+        """Without a config, the tensors' shapes give it."""
+        return "r" in self.raw or bool(self.raw.get("peft_type"))
+
+    @property
     def version(self) -> tuple[int, ...]:
-        return tuple(int(n) for n in re.findall(r"\d{1,9}", self.peft_version.split("dev")[0])[:3])
+        return _numbers(self.peft_version)
+
+    def is_grouped(self, stack: str) -> bool:
+        """Whether B keeps each expert's columns together, which PEFT's does not."""
+        return self._layouts.get(stack, self._layouts.get("")) == _GROUPED
+
+    def is_for_another(self, base: str | None) -> bool:
+        """Whether it names a base that is not this one, a copy of it or a quantized form of it."""
+        if not base or not self.base_model_name_or_path:
+            return False
+        names = base, self.base_model_name_or_path
+        mine, theirs = map(_words, names)
+        comparable = (mine[1] and theirs[1]) or all(map(os.path.isdir, names))
+        return comparable and mine[0] != theirs[0]
 
     @property
     def doubles_attention_output(self) -> bool:
@@ -169,6 +219,19 @@ class Config:
             name: (int(rank), self.scale(alpha, rank))
             for name, rank, alpha in zip(names, ranks, alphas, strict=True)
         }
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(n) for n in re.findall(r"\d{1,9}", version.split("dev")[0])[:3])
+
+
+def _words(base: str) -> tuple[list[str], bool]:
+    """The words of a model's name, and whether they tell: a folder may be called just "model"."""
+    path = base.replace("\\", "/").rstrip("/")
+    name = re.split(r"/|--", path.partition("/snapshots/")[0])[-1].lower()  # as the hub caches it
+    is_folder = path.startswith(("/", ".")) or path.count("/") > 1 or os.path.isdir(base)
+    words = [word for word in re.split(r"[-_ ]", name) if not _SAME_MODEL.fullmatch(word)]
+    return words, not is_folder or any(map(str.isdigit, "".join(words)))
 
 
 def _by_pattern(

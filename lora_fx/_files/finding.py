@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from torch import Tensor
 
 from .._errors import FileError, OptionError, few
+from .._libraries import first
 from .atomic import CONFIG, WEIGHTS, current_config, digest, versions
 from .config import type_problem
 from .formats import FORMATS, Found
@@ -82,6 +83,7 @@ def _weights_in(folder: Path, names: Sequence[str]) -> Path:
 
 def _lora_config(path: Path, data: bytes) -> Json:
     config = parse_config(data, path)
+    config = first(each.peft_config(config, str(path)) for each in FORMATS) or config
     if problem := type_problem(config):
         raise FileError(f"{path} {problem}")
     return config
@@ -113,7 +115,8 @@ def _with_config(found: Found, weights: Weights) -> Source:
     source = Source(str(path), {}, None, weights.metadata)
     # A single-file LoRA may lie beside some other adapter's config.
     is_peft = path.stem == "adapter_model" or any("base_model.model." in k for k in weights.names)
-    config = found.beside(CONFIG) if is_peft else None
+    has_config = is_peft or any(each.has_config(weights.names) for each in FORMATS)
+    config = found.beside(CONFIG) if has_config else None
     if config is None:
         return source
     data = config_bytes(config)

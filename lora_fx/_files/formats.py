@@ -10,6 +10,7 @@ from .._libraries import first
 from .._model.tree import Modules
 from .._value.origin import Origin
 from .encode import Encoded
+from .reading import Json
 from .source import Source
 
 
@@ -30,13 +31,20 @@ class OtherFormat(NamedTuple):
     problems: list[str]  # why that library could not run it. With any, no file is written
 
 
-class Expert(NamedTuple):
-    """Where a layer that once stood alone lies in a parameter that stacks every expert."""
+class Part(NamedTuple):
+    """Where a stored layer lies in one of the model's layers or stacks of experts."""
 
-    key: str  # the parameter's path
-    number: int
-    part: int  # gate and up are two parts of one expert's rows
-    parts: int
+    key: str  # the path of that layer or stack
+    expert: int | None = None  # if the stored layer is one expert's
+    number: int = 0  # its place among the parts that share the rows, as gate and up do
+    among: int = 1
+
+
+class Stack(NamedTuple):
+    """How a module lays out its stacks of experts, where their shapes do not show it."""
+
+    interleaved: bool = False  # the rows of the parts alternate
+    flipped: bool = False  # they are (experts, in, out), and the module does not say so
 
 
 class History(Protocol):
@@ -48,8 +56,8 @@ class History(Protocol):
     def paths_in_other_models(self, old: str) -> Iterable[str]:
         """The same, for a path in a model that holds this one or is a part of it."""
 
-    def expert(self, old: str) -> Expert | None:
-        """Where the layer went, if it was one expert's."""
+    def parts(self, old: str) -> Iterable[Part]:
+        """Where the layer may lie, if the model holds it joined with others."""
 
     def pieces(self, old: str) -> list[str]:
         """The layers that now hold its rows, in order, if it has been cut up."""
@@ -59,6 +67,7 @@ class FileFormat:
     """An integration overrides what applies to it."""
 
     weights_names: tuple[str, ...] = ()  # of the weights in a folder, tried after PEFT's
+    configured_names: tuple[str, ...] = ()  # those of them that have an adapter_config.json
 
     # Reading.
 
@@ -66,6 +75,14 @@ class FileFormat:
         self, name: str, files: Sequence[str], revision: str | None, token: str | bool | None
     ) -> Found | None:
         """The first of these files that the remote repository `name` has."""
+        return None
+
+    def has_config(self, keys: Iterable[str]) -> bool:
+        """Whether weights with these keys go with the adapter_config.json beside them."""
+        return False
+
+    def peft_config(self, config: Json, label: str) -> Json | None:
+        """The tool's own adapter_config.json, in PEFT's fields."""
         return None
 
     def from_live_model(
@@ -88,6 +105,14 @@ class FileFormat:
 
     def history(self, modules: Modules) -> History | None:
         """How the tool has renamed this model's layers since older files were written."""
+        return None
+
+    def moves(self, modules: Modules, paths: Iterable[str]) -> Iterable[tuple[str, str]]:
+        """Each start of the paths that only wraps a model, with each model it may stand for."""
+        return ()
+
+    def stack(self, module: nn.Module) -> Stack | None:
+        """The layout of one of the tool's modules of experts."""
         return None
 
     # Writing.

@@ -1,6 +1,7 @@
 """`lx.load`: strict, so that an adapter either loads exactly or lists every reason why not."""
 
 import os
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._errors import FileError, OptionError, listing
+from .._errors import FileError, LoraWarning, OptionError, listing
 from .._layers.rules import rule_of
 from .._libraries import first
 from .._model import fit
@@ -21,12 +22,12 @@ from .._model.values import tied_to, where_they_run
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Factors, Tied, Tokens, follow, map_tensors, tensors_of
 from .._value.validate import dropout_rate, float_dtype, is_number
-from .config import Config
+from .config import PEFT_VERSION, Config
 from .factors import FactorReader
 from .finding import from_state_dict, open_source
 from .formats import FORMATS, in_peft_spelling
 from .keys import Contents, sort_keys
-from .names import Names, Rename
+from .names import Names, Rename, Sizes
 from .patterns import first_matches
 from .reading import Json
 from .replaced import ReplacedReader
@@ -47,6 +48,7 @@ def load(
     rslora: bool = False,
     compute_dtype: torch.dtype | None = None,
     ignore: Collection[str] = (),
+    config: Mapping[str, object] | None = None,
 ) -> Adapter:
     """Load an adapter for `model` exactly, or raise a `FileError` that lists the causes.
 
@@ -62,7 +64,8 @@ def load(
         alpha: For a source that does not record it. It replaces a recorded `lora_alpha`.
         rslora: With `alpha`, make the scale alpha / sqrt(rank), as PEFT's `use_rslora` does.
         compute_dtype: The dtype of both products, as in `lx.init`. It replaces a recorded one.
-        ignore: Config fields to pass over.
+        ignore: Config fields to pass over. "absent_layers" leaves out layers that the model lacks.
+        config: Config fields that replace the source's, to settle what it leaves open.
 
     Returns:
         A trainable adapter on the model's devices, which shares no memory with `source`.
@@ -73,7 +76,7 @@ def load(
         >>> lx.load("my-adapter", model)
         Adapter(1 entries, rank 2, 14 parameters)
     """
-    scaling = given_scaling(alpha, rslora)
+    given = given_fields(alpha, rslora, config)
     float_dtype("compute_dtype", compute_dtype)
     for name, text in (("filename", filename), ("subfolder", subfolder), ("revision", revision)):
         if not isinstance(text, str | os.PathLike | None):
@@ -99,10 +102,10 @@ def load(
     sources = first(each.by_component(stored, model, component) for each in FORMATS)
     if sources is None:
         stored = in_peft_spelling(stored, dict(walk(model)), component)
-        return fitted(stored, model, rename, scaling, ignore, compute_dtype)
+        return fitted(stored, model, rename, given, ignore, compute_dtype)
     stored.tensors = {}
     parts = {
-        name: fitted(own, model.get_submodule(name), rename, scaling, ignore, compute_dtype)
+        name: fitted(own, model.get_submodule(name), rename, given, ignore, compute_dtype)
         for name, own in sources.items()
     }
     entries = entries_of_whole(parts)
@@ -110,8 +113,11 @@ def load(
     return Adapter(entries, origin=describe(model, entries, full))
 
 
-def given_scaling(alpha: float | None, rslora: bool) -> dict[str, float]:
+def given_fields(alpha: float | None, rslora: bool, config: Mapping[str, object] | None) -> Json:
     """The config's fields that the caller gives in place of the source's."""
+    config = {} if config is None else config
+    if not isinstance(config, Mapping) or not all(isinstance(name, str) for name in config):
+        raise OptionError(f"config must map the names of fields to values, got {config!r:.100}")
     if alpha is not None and not is_number(alpha):
         raise OptionError(f"alpha must be None or a finite number, got {alpha!r}")
     if not isinstance(rslora, bool):
@@ -119,8 +125,8 @@ def given_scaling(alpha: float | None, rslora: bool) -> dict[str, float]:
     if alpha is None:
         if rslora:
             raise OptionError("rslora says how to read a given alpha, so give alpha too")
-        return {}
-    return {"lora_alpha": alpha, **({"use_rslora": True} if rslora else {})}
+        return dict(config)
+    return {**config, "lora_alpha": alpha, **({"use_rslora": True} if rslora else {})}
 
 
 def _refuse_for(what: str, **options: object) -> None:
@@ -132,18 +138,19 @@ def fitted(
     stored: Source,
     model: nn.Module,
     rename: Rename,
-    scaling: Mapping[str, float],
+    given: Json,
     ignore: Collection[str],
     compute_dtype: torch.dtype | None = None,
 ) -> Adapter:
     """The adapter that a source in PEFT's spelling holds for `model`. The source is used up."""
     own = own_entries(stored)
-    config, contents = read_contents(stored, own, scaling, ignore)
+    config, contents = read_contents(stored, own, given, ignore)
     stored.tensors.clear()
     modules = dict(walk(model))
-    paths = [*map(contents.path, contents.layers), *contents.plain, *contents.tokens]
-    names = Names(modules, rename, paths, stored.root)
+    names = Names(modules, rename, _sizes(contents), stored.root)
     options = _own_options(own or {}, names, stored.label)
+    if "absent_layers" in ignore:
+        options = {key: own for key, own in options.items() if names.exists(key)}
     declared = {key: o.trained for key, o in options.items() if o.trained is not None}
 
     factors = FactorReader(names, config, contents, stored.scales)
@@ -162,8 +169,10 @@ def fitted(
     problems += fit.problems(entries, names.missing)
     if problems or not entries:
         causes = problems or ["it holds no adapter"]
-        raise FileError(listing(f"cannot load {stored.label}", causes, names.missing.way_out()))
+        raise FileError(listing(f"cannot load {stored.label}", causes, _way_out(names, entries)))
     origin = describe(model, entries, replaced.full)
+    base = origin.base or describe(modules[names.move[1]], {}).base
+    _warn(stored.label, config, None if stored.root else base, own is None or "lora_alpha" in given)
     origin = replace(origin, base=origin.base or config.base_model_name_or_path)
     origin = replace(origin, undoes_start=factors.changed_base)
     for key, entry in entries.items():
@@ -171,6 +180,37 @@ def fitted(
             entry = entry._replace(compute_dtype=compute_dtype)
         entries[key] = map_tensors(_as_made, entry)
     return Adapter(where_they_run(modules, entries), origin=origin).requires_grad_()
+
+
+def _sizes(contents: Contents) -> Sizes:
+    layers = contents.layers.items()
+    sizes = {contents.path(path): (len(t["b"]), t["a"][0].numel()) for path, t in layers}
+    return {**dict.fromkeys([*contents.plain, *contents.tokens]), **sizes}
+
+
+def _way_out(names: Names, entries: Collection[str]) -> str:
+    """Experts that found no place are more likely in a layout that is not known than absent."""
+    absent = names.missing.paths
+    if not (absent and entries) or any("expert" in path for path in absent):
+        return names.missing.way_out()
+    return (
+        f"{names.missing.way_out()} If it was made for a sister model, ignore=['absent_layers'] "
+        "loads it without the layers that this one lacks."
+    ).strip()
+
+
+def _warn(label: str, config: Config, base: str | None, doubts_alpha: bool) -> None:
+    """`lx.save` writes an alpha of 0 only for an adapter that was scaled to nothing."""
+    doubts = list(config.doubts)
+    if doubts_alpha and config.lora_alpha == 0:
+        doubts.append("lora_alpha is 0, so its factors change nothing: pass the true alpha=")
+    if config.is_for_another(base):
+        doubts.append(
+            f"it was made for the base model {config.base_model_name_or_path!r}, and this one is "
+            f"{base!r}; if they have the same weights, pass ignore=['base_model_name_or_path']"
+        )
+    if doubts:
+        warnings.warn(listing(f"loaded {label}, but", doubts), LoraWarning, stacklevel=4)
 
 
 def _as_made(tensor: Tensor) -> Tensor:
@@ -181,15 +221,17 @@ def _as_made(tensor: Tensor) -> Tensor:
 def read_contents(
     stored: Source,
     own: Collection[str] | None,
-    scaling: Mapping[str, float],
+    given: Json,
     ignore: Collection[str],
 ) -> tuple[Config, Contents]:
     """All that can be read with no model. `own` has the keys that `lx.save` recorded."""
-    if scaling:
+    has_alpha = "lora_alpha" in given
+    if has_alpha:
         stored.scales = {}
-    config = Config({**(stored.config or {}), **scaling}, ignore)
+    ours = {} if own is None else {"peft_version": PEFT_VERSION}
+    config = Config({**ours, **(stored.config or {}), **given}, ignore)
     contents = sort_keys(stored.tensors, config, own or ())
-    if contents.layers and stored.config is None and not scaling and not stored.scales:
+    if contents.layers and stored.config is None and not has_alpha and not stored.scales:
         config.problems.append(
             f"{stored.why_no_config}, so alpha is unknown: pass alpha=, "
             "and rslora=True if it was trained with use_rslora"
@@ -267,7 +309,11 @@ def _absent(names: Names, config: Config, entries: dict[str, Entry], full: set[s
     covered = {id(modules[owner(modules, key)[0]]) for key in adapted}
     if config.layers_to_transform in (None, []) and not names.renamed:
         paths = [p for p, m in modules.items() if p and rule_of(m) and id(m) not in covered]
-        paths = [p for p in paths if not is_under_any(p, full)]
+        paths = [
+            as_stored
+            for p in paths
+            if not is_under_any(p, full) and (as_stored := names.as_stored(p))
+        ]
         excluded = set(_selected(config.exclude_modules, "exclude_modules", paths))
         problems += [
             f"{path!r} is in target_modules, but the file lacks it; "

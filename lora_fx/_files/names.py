@@ -1,17 +1,20 @@
 """From a path in a file to the same layer's path in this model."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from torch import Tensor
+from torch.nn.utils.parametrize import is_parametrized
 
-from .._errors import OptionError
+from .._errors import FileError, OptionError, listing
+from .._layers.rules import rule_of
 from .._libraries import first
 from .._model.fit import Missing
-from .._model.tree import Modules, is_under, owner
+from .._model.tree import Modules, is_under, join, owner, walk
 from .._torch.modules import WRAPPED
-from .formats import FORMATS, Expert
+from .formats import FORMATS, History, Part
 
+Sizes = Mapping[str, tuple[int, int] | None]  # by path: the (out, in) of the factors, if any
 Rename = Mapping[str, str] | Callable[[str], str] | None
 
 
@@ -24,41 +27,91 @@ def without_wrappers(key: str) -> str:
 class Names:
     """Call it with a path of the file. `stored` gives all of those, to tell the file's age by."""
 
-    def __init__(
-        self, modules: Modules, rename: Rename, stored: Iterable[str], root: str = ""
-    ) -> None:
+    def __init__(self, modules: Modules, rename: Rename, stored: Sizes, root: str = "") -> None:
         if not (rename is None or callable(rename) or isinstance(rename, Mapping)):
             raise OptionError(f"rename must map old names to new, or be a function: {rename!r}")
         self.modules, self.rename, self.root = modules, rename, root
         self.missing = Missing(modules)
-        self.renamed = False
-        paths = sorted(map(self._unwrapped, map(self._asked, stored)))
-        is_current = all(map(self.exists, paths))
-        self.history = None if is_current else first(each.history(modules) for each in FORMATS)
-        for path in paths if self.history else ():  # some renames start once they have seen a key
-            self._candidates(path)
+        self.move = "", ""  # a start of the file's paths, and the inner model that it stands for
+        self.renamed = False  # by more than that
+        self._sizes = {self._unwrapped(self._asked(path)): stored[path] for path in sorted(stored)}
+        is_current = all(map(self.exists, self._sizes))
+        self._histories: dict[str, History | None] = {"": None} if is_current else {}
+        if not all(map(self._layer_of, self._sizes)):
+            self._choose_move()
 
     def exists(self, key: str) -> bool:
         path, name = owner(self.modules, key)
-        module = self.modules.get(path)
-        return module is not None and (not name or isinstance(getattr(module, name, None), Tensor))
+        if (module := self.modules.get(path)) is None or not name:
+            return module is not None
+        return is_parametrized(module, name) or isinstance(getattr(module, name, None), Tensor)
 
     def __call__(self, stored: str) -> str:
-        """The path in the model. If there is none, the path to name in the error."""
+        """The path in the model. If there is none, the path for `part`, `pieces` or an error."""
         path = self._unwrapped(self._asked(stored))
         found = next(filter(self.exists, self._candidates(path)), path)
-        self.renamed |= found != stored
+        self.renamed |= found != join(*self._split(stored))
         return found
 
-    def expert(self, path: str) -> Expert | None:
-        """The place of a path that the model lacks, if it has become part of a stack of experts."""
-        found = self.history.expert(path) if self.history and not self.exists(path) else None
-        return found if found and self.exists(found.key) else None
+    def as_stored(self, path: str) -> str | None:
+        """Unless `renamed`: the file's name for a layer, or None if it is outside its model."""
+        old, new = self.move
+        return join(old, path.removeprefix(new).lstrip(".")) if is_under(path, new) else None
+
+    def part(self, path: str) -> Part | None:
+        """The place of a path that the model lacks, if it holds that layer joined with others."""
+        inner, rest = self._split(path)
+        history = None if self.exists(path) else self._history(inner)
+        parts = [p._replace(key=join(inner, p.key)) for p in history.parts(rest)] if history else []
+        return next((part for part in parts if self.exists(part.key)), None)
 
     def pieces(self, path: str) -> list[str]:
         """The layers that now stand for a fused one that the model lacks, such as q, k and v."""
-        found = self.history.pieces(path) if self.history and not self.exists(path) else []
+        inner, rest = self._split(path)
+        history = None if self.exists(path) else self._history(inner)
+        found = [join(inner, piece) for piece in history.pieces(rest)] if history else []
         return found if all(piece in self.modules for piece in found) else []
+
+    def _layer_of(self, path: str) -> str | None:
+        found = next(filter(self.exists, self._candidates(path)), None)
+        if found is None and (part := self.part(path)):
+            return part.key
+        return next(iter(self.pieces(path)), None) if found is None else found
+
+    def _choose_move(self) -> None:
+        """Take the one way through the libraries' wrappers that fits best, if there is just one."""
+        moves = [move for each in FORMATS for move in each.moves(self.modules, self._sizes)]
+        outcomes: dict[tuple[str | None, ...], tuple[str, str]] = {}
+        for move in [("", ""), *moves]:
+            self.move = move
+            outcomes.setdefault(tuple(map(self._layer_of, self._sizes)), move)
+        scores = {move: self._score(keys) for keys, move in outcomes.items()}
+        top = max(scores.values())
+        best = [move for move, score in scores.items() if score == top]
+        if len(best) > 1 and top[0] == len(self._sizes):
+            ways = [f"rename={{{old!r}: {new!r}}}" for old, new in best]
+            raise FileError(listing("the adapter fits several parts of the model; pass one", ways))
+        self.move = best[0] if len(best) == 1 else ("", "")
+
+    def _score(self, keys: tuple[str | None, ...]) -> tuple[int, int]:
+        """How many paths fit in name and shape, and how many in name."""
+        found = [(k, size) for k, size in zip(keys, self._sizes.values(), strict=True) if k]
+        rules = [(m, rule_of(m), size) for k, size in found if size and (m := self.modules.get(k))]
+        misfits = sum(rule.shape(m) != size for m, rule, size in rules if rule)
+        return len(found) - misfits, len(found)
+
+    def _split(self, path: str) -> tuple[str, str]:
+        """The inner model that a path of the file lies in, and its path in there."""
+        old, new = self.move
+        return (new, path.removeprefix(old).lstrip(".")) if is_under(path, old) else ("", path)
+
+    def _history(self, inner: str) -> History | None:
+        if inner not in self._histories:
+            modules = dict(walk(self.modules[inner]))
+            self._histories[inner] = history = first(each.history(modules) for each in FORMATS)
+            for path in self._sizes if history else ():  # some renames start once they see a key
+                list(self._candidates(path))
+        return self._histories[inner]
 
     def _unwrapped(self, path: str) -> str:
         """Without DDP's prefix, unless the model has a child of that name."""
@@ -76,8 +129,9 @@ class Names:
                 return ".".join(filter(None, changed.split(".")))
         return path
 
-    def _candidates(self, path: str) -> list[str]:
-        if self.history is None:
-            return [path]
-        # The file is an old one, and one layer's old name may be another's new name.
-        return [*self.history.paths(path), path, *self.history.paths_in_other_models(path)]
+    def _candidates(self, path: str) -> Iterator[str]:
+        inner, rest = self._split(path)
+        found = [rest]
+        if history := self._history(inner):  # one layer's old name may be another's new name
+            found = [*history.paths(rest), rest, *history.paths_in_other_models(rest)]
+        return (join(inner, each) for each in found)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from .._layers.rules import rule_of
 from .._model.init import token_problem
 from .._model.libraries import LIBRARIES
 from .._model.tree import (
@@ -43,7 +44,8 @@ class ReplacedReader:
         for stored, key in keys.items():
             self._note_whole_module(stored, key, wanted)
         for stored, key in keys.items():
-            self._tensor(key, plain.pop(stored))
+            if not ("absent_layers" in self.config.ignore and self._is_absent(key)):
+                self._tensor(key, plain.pop(stored))
         if self.declared is None:
             self._tie()
             self._require_whole_modules(wanted, set(keys.values()))
@@ -62,6 +64,11 @@ class ReplacedReader:
                 found = renamed if is_under(key, renamed) else key.rpartition(".")[0]
                 self.full[found] = None
                 return
+
+    def _is_absent(self, key: str) -> bool:
+        """Whether a tensor is an absent layer's, and not something unknown on a present one."""
+        above = [self.modules[path] for path in prefixes(key) if path in self.modules]
+        return key.rpartition(".")[0] not in self.modules and not any(map(rule_of, above))
 
     def _root(self, key: str) -> str | None:
         return next((root for root in prefixes(key) if root in self.full), None)

@@ -115,7 +115,7 @@ def write(encoded: Encoded, folder: Path) -> None:
     others = [other for each in FORMATS if (other := each.encode(encoded)) is not None]
     try:
         with writing_to(folder):
-            _keep_config_of_pickles(folder)
+            _keep_config_of_older(folder)
             _write_companions(encoded.origin, folder)
             replace_pair(folder, config, lambda path: save_file(encoded.tensors, path, metadata))
             for other in others:
@@ -162,11 +162,12 @@ def _unloadable(encoded: Encoded, config_size: int) -> list[str]:
     return problems + Config(encoded.config).problems
 
 
-def _keep_config_of_pickles(folder: Path) -> None:
+def _keep_config_of_older(folder: Path) -> None:
     """Older weights stay in the folder, and without their config their alpha would be lost."""
-    pickles = [folder / name for name in PICKLES if (folder / name).is_file()]
-    if pickles and (folder / CONFIG).is_file() and not is_ours(folder / WEIGHTS):
-        for path in pickles:
+    names = [*PICKLES, *(name for each in FORMATS for name in each.configured_names)]
+    older = [folder / name for name in names if (folder / name).is_file()]
+    if older and (folder / CONFIG).is_file() and not is_ours(folder / WEIGHTS):
+        for path in older:
             copy_config(folder / kept_config_name(path))
 
 

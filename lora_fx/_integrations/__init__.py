@@ -22,9 +22,11 @@ from .diffusers.models import Diffusers, DiffusersCalls
 from .diffusers.pipeline import DiffusersPipelines
 from .fsdp import Fsdp
 from .hub import Hub
+from .mlx import Mlx
 from .opacus import Opacus
 from .peft import PeftAdapters, PeftLayers
 from .sentence_transformers import SentenceTransformers
+from .tinker import Tinker
 from .torchtune import Torchtune
 from .transformers import layers
 from .transformers.calls import TransformersCalls
@@ -51,4 +53,6 @@ LIBRARIES.extend(
 )
 CONVENTIONS.extend([DiffusersCalls(), TransformersCalls()])
 PIPELINES.append(DiffusersPipelines())
-FORMATS.extend([DiffusersFiles(), Hub(), PeftAdapters(), Torchtune(), TransformersRenames()])
+FORMATS.extend(
+    [Mlx(), Tinker(), DiffusersFiles(), Hub(), PeftAdapters(), Torchtune(), TransformersRenames()]
+)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .._layers.rules import rule_of
@@ -21,13 +21,15 @@ def expert_stacks(modules: Modules, left_out: Sequence[str] = ()) -> list[str]:
     return stacks
 
 
+def parameters_of(module: nn.Module) -> dict[str, Tensor]:
+    """The module's own parameters, in the order of their registration."""
+    return {name: p for name, p in module._parameters.items() if p is not None and not is_lazy(p)}
+
+
 def _stack_names(path: str, module: nn.Module) -> list[str]:
     """Convolutions and learned positions have three axes too, so something must say "expert"."""
-    shapes = {
-        name: parameter.shape
-        for name, parameter in module.named_parameters(recurse=False)
-        if not is_lazy(parameter) and parameter.ndim == 3 and min(parameter.shape[1:]) > 1
-    }
+    own = parameters_of(module).items()
+    shapes = {name: p.shape for name, p in own if p.ndim == 3 and min(p.shape[1:]) > 1}
     if not shapes or rule_of(module) is not None:
         return []
     label = f"{type(module).__name__} {path.rpartition('.')[2]}"

@@ -61,6 +61,9 @@ def _parser() -> argparse.ArgumentParser:
             metavar="FIELD",
             help="pass over a config field",
         )
+        command.add_argument(
+            "--config", type=json.loads, metavar="JSON", help="fields that replace the config's"
+        )
         command.add_argument("--json", action="store_true", help="print JSON")
     _add_extract(commands.add_parser)
     return parser

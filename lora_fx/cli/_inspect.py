@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._errors import FileError, listing, printable
 from .._files.finding import open_source
+from .._files.fitting import Misfit, by_expert
 from .._files.formats import in_peft_spelling
-from .._files.load import given_scaling, read_contents
+from .._files.load import given_fields, read_contents
 from .._files.reading import Json
 from .._files.source import own_entries
 
@@ -33,8 +34,8 @@ def inspect(options: Namespace) -> tuple[Json, str]:
     where = {name: getattr(options, name) for name in ("revision", "subfolder", "filename")}
     source = in_peft_spelling(open_source(options.adapter, **where), None, None)
     own = own_entries(source)
-    scaling = given_scaling(options.alpha, options.rslora)
-    config, contents = read_contents(source, own, scaling, options.ignore)
+    given = given_fields(options.alpha, options.rslora, options.config)
+    config, contents = read_contents(source, own, given, options.ignore)
     problems = contents.problems
     names = {
         stored: _parameter_name(stored, contents.path(stored), config.target_parameters)
@@ -44,16 +45,25 @@ def inspect(options: Namespace) -> tuple[Json, str]:
     settings = config.ranks_and_scales(list(names.values()))
     layers: list[_Layer] = []
     for stored, roles in sorted(contents.layers.items()):
-        a, b, name = roles["a"].flatten(1).double(), roles["b"].flatten(1).double(), names[stored]
+        a, b, name = roles["a"].double(), roles["b"].double(), names[stored]
         rank, scale = settings[name]
+        # Without the model, only a stack's name or its number of rows shows that it is one.
+        is_flat = name != contents.path(stored) or "experts" in (own or {}).get(name, ())
+        try:
+            if a.ndim == b.ndim == 3 and "experts" in name:
+                a, b = by_expert(a, b, max(len(a), len(b)), False)
+            elif is_flat:
+                grouped = config.is_grouped(name.rpartition(".")[2])
+                a, b = by_expert(a, b, max(len(a) // rank, 1), grouped)
+            else:
+                a, b = a.flatten(1), b.flatten(1)
+        except Misfit as misfit:
+            problems.append(f"{name!r}: {misfit}")
+            continue
         if source.config is None:
-            rank, scale = len(a), config.scale(config.lora_alpha, len(a))
+            rank, scale = a.shape[-2], config.scale(config.lora_alpha, a.shape[-2])
         scale = source.scales.get(stored, scale)
-        # Only a stack of experts has more rows than its rank.
-        stacked = name != contents.path(stored) or "experts" in (own or {}).get(name, ())
-        experts, groups = max(len(a) // rank, 1) if stacked else 1, len(a) // b.shape[1]
-        ranks_agree = experts * rank == len(a) == groups * b.shape[1]
-        if not ranks_agree or len(b) % groups or (experts > 1 and groups > 1):
+        if a.shape[-2] != rank or rank % b.shape[-1] or b.shape[-2] % (rank // b.shape[-1]):
             shapes = f"A is {tuple(roles['a'].shape)} and B is {tuple(roles['b'].shape)}"
             problems.append(f"{name!r}: the config says rank {rank}, but {shapes}")
             continue
@@ -61,10 +71,10 @@ def inspect(options: Namespace) -> tuple[Json, str]:
             {
                 "path": name,
                 "rank": rank,
-                "in": a.shape[1],
-                "out": len(b),
+                "in": a.shape[-1],
+                "out": b.shape[-2],
                 "scale": scale,
-                "update_norm": abs(scale) * _product_norm(a, b, experts),
+                "update_norm": abs(scale) * _product_norm(a, b),
                 "parameters": sum(t.numel() for t in roles.values()),
                 "extras": sorted(set(roles) - {"a", "b"}),
             }
@@ -87,6 +97,7 @@ def inspect(options: Namespace) -> tuple[Json, str]:
         *_table(layers),
         *(f"{key}  whole tensor {tuple(shape)}" for key, shape in whole.items()),
         f"{totals}, for {base or 'an unnamed base'}",
+        *(f"warning: {doubt}" for doubt in config.doubts),
         *(f"will not load: {problem}" for problem in config.problems),
     ]
     return data, "\n".join(map(printable, lines))
@@ -103,11 +114,10 @@ def _parameter_name(stored: str, path: str, parameters: Sequence[str]) -> str | 
     return f"{path}.{ordered[min(stored.count('.base_layer'), len(ordered) - 1)]}"
 
 
-def _product_norm(a: Tensor, b: Tensor, experts: int) -> float:
+def _product_norm(a: Tensor, b: Tensor) -> float:
     """The Frobenius norm of b @ a, from the two small Gram matrices of each expert or group."""
-    groups = len(a) // b.shape[1]
-    a = a.unflatten(0, (experts * groups, -1))
-    b = b.unflatten(1, (-1, experts)).permute(2, 0, 1).reshape(len(a), -1, a.shape[1])
+    a = a.reshape(-1, b.shape[-1], a.shape[-1])
+    b = b.reshape(len(a), -1, b.shape[-1])
     return float(((b.mT @ b) * (a @ a.mT)).sum().clamp(min=0).sqrt())
 
 

@@ -16,7 +16,7 @@ from .._errors import FileError, LoraWarning, OptionError, listing, printable, r
 from .._files.atomic import CONFIG, copy_access
 from .._files.finding import open_source
 from .._files.formats import in_peft_spelling
-from .._files.load import fitted, given_scaling
+from .._files.load import fitted, given_fields
 from .._files.reading import Json
 from .._integrations.transformers import checkpoints
 from .._layers.quantized import is_quantized_layer
@@ -42,8 +42,8 @@ def _load(options: Namespace) -> tuple["PreTrainedModel", lx.Adapter, list[str]]
     if source is None:
         return model, lx.init(model), random
     source = in_peft_spelling(source, dict(walk(model)), None)
-    scaling = given_scaling(options.alpha, options.rslora)
-    adapter = fitted(source, model, None, scaling, options.ignore)
+    given = given_fields(options.alpha, options.rslora, options.config)
+    adapter = fitted(source, model, None, given, options.ignore)
     replaced = {key for key, e in untied(adapter).items() if isinstance(e, lx.Replacement)}
     return model, adapter, [key for key in random if key not in replaced]
 

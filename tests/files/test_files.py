@@ -93,7 +93,7 @@ def test_one_error_lists_every_cause(tmp_path):
         "1.weight": one(),
     }
     with pytest.raises(lx.FileError) as caught:
-        lx.load(write(tmp_path, tensors, use_qalora=True, novelty=3), chain(2))
+        lx.load(write(tmp_path, tensors, use_qalora=True, novelty=3, peft_version="9.0"), chain(2))
     for cause in (
         "QA-LoRA",
         "'novelty'",
@@ -138,7 +138,7 @@ def test_configs_that_are_refused(tmp_path, fields, message):
 
 
 def test_a_refusal_can_be_overridden(tmp_path):
-    write(tmp_path, novelty=3, lora_alpha=None, target_modules=["0", "1"])
+    write(tmp_path, novelty=3, peft_version="9.0", lora_alpha=None, target_modules=["0", "1"])
     assert output(tmp_path, chain(2), ignore=["novelty", "target_modules"], alpha=2) == 5
 
 
@@ -210,7 +210,8 @@ def test_missing_files_name_the_cause(tmp_path):
     ],
 )
 def test_a_config_past_the_limits(tmp_path, field, message):
-    (write(tmp_path) / CONFIG).write_text(f'{{"peft_type": "LORA", "r": 1, "x": {field()}}}')
+    text = f'{{"peft_type": "LORA", "peft_version": "9", "r": 1, "x": {field()}}}'
+    (write(tmp_path) / CONFIG).write_text(text)
     with pytest.raises(lx.FileError, match=message):
         lx.load(tmp_path, chain())
 
@@ -303,6 +304,7 @@ def rich(tmp_path_factory):
     return model, folder
 
 
+@pytest.mark.filterwarnings("ignore:loaded .*, but")
 @settings(max_examples=500)
 @given(data=st.data())
 def test_any_damage_loads_or_raises_our_error(rich, data):
