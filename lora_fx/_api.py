@@ -24,6 +24,7 @@ from ._files.save import save
 from ._integrations.transformers.batching import continuous_batching
 from ._layers.rules import Rule, register
 from ._libraries import load_integrations
+from ._many.adapter_dict import AdapterDict
 from ._many.algebra import align, combine, scale
 from ._many.bank import Bank, stack
 from ._many.lease import Lease
@@ -42,6 +43,7 @@ load_integrations()
 
 __all__ = [
     "Adapter",
+    "AdapterDict",
     "Bank",
     "Factors",
     "FileError",

@@ -32,14 +32,18 @@ from .binding import Binding
 from .bound import Bound
 from .entrance import Entrance, entering_methods
 from .slots import Slots, as_parameters
+from .tenant_call import declare_argument, home_of_tenants
+from .tenants import Tenants
 
 
-def bind(model: object, adapter: Value, *, row_axis: RowAxis = None) -> Any:
+def bind(model: object, adapter: Value | Tenants, *, row_axis: RowAxis = None) -> Any:
     """A new module that runs a model with an adapter, for code that wants an `nn.Module`.
 
     Args:
         model: The base, or a pipeline. It is not changed, and shares only storage with the result.
         adapter: An `Adapter`, a selection from a bank, or None. It too shares its storage.
+            Or an `AdapterDict`, which the result then holds; its call and `generate` take
+            `adapter=`, as `select` takes ids.
         row_axis: As for `lx.functional`.
 
     Returns:
@@ -55,8 +59,11 @@ def bind(model: object, adapter: Value, *, row_axis: RowAxis = None) -> Any:
         >>> torch.equal(bound(torch.ones(4), enabled=False), model(torch.ones(4)))
         True
     """
+    tenants, adapter = (adapter, None) if isinstance(adapter, Tenants) else (None, adapter)
     require_value(adapter)
     if not isinstance(model, nn.Module):
+        if tenants is not None:
+            raise UnsupportedError("a pipeline takes no AdapterDict: bind adapters.select(ids)")
         return pipeline_library(model).bind(model, adapter, row_axis)
     originals = dict(walk(model))
     if is_spread(model):
@@ -78,7 +85,8 @@ def bind(model: object, adapter: Value, *, row_axis: RowAxis = None) -> Any:
     # Tells apart models of one class, which should not share a recompile limit.
     structure = hash((*modules, *[p.shape for m in modules.values() for p in _own(m)]))
     _add_slots(modules, entries, binding)
-    for path, below in _adapted_below(modules).items():
+    adapted = set() if tenants is None else _add_tenants(modules, tenants, binding)
+    for path, below in _adapted_below(modules, adapted).items():
         module, binding.originals[path] = modules[path], originals[path]
         # A container that cannot be called, such as a ModuleList, is no way in.
         is_way_in = not path or "" in below or _has_forward(module)
@@ -86,7 +94,8 @@ def bind(model: object, adapter: Value, *, row_axis: RowAxis = None) -> Any:
             vars(module).update(_lora_fx_binding=binding, _lora_fx_path=path, _lora_fx_below=below)
             # A parametrized layer's class is its own and holds it, so no cache may keep that one.
             make = _make_class if parametrize.is_parametrized(module) else _entrance_class
-            object.__setattr__(module, "__class__", make(type(module), None if path else structure))
+            kind = (None, False) if path else (structure, tenants is not None)
+            object.__setattr__(module, "__class__", make(type(module), *kind))
     _rebind_methods(outer, kept_methods)
     for module in modules.values():
         if isinstance(module, Entrance) and "forward" in vars(module):
@@ -125,11 +134,21 @@ def _add_slots(modules: Modules, entries: dict[str, Entry], binding: Binding) ->
         module._modules[SLOTS] = slots
 
 
-def _adapted_below(modules: Modules) -> dict[str, tuple[str, ...]]:
+def _add_tenants(modules: Modules, tenants: Tenants, binding: Binding) -> set[str]:
+    """Returns the paths of the modules that they adapt at present."""
+    adapters = list(tenants.values())
+    for adapter in adapters:
+        require_fit(modules[""], adapter)
+    binding.home = home_of_tenants(modules)
+    modules[binding.home]._modules[SLOTS] = tenants
+    return {owner(modules, key)[0] for adapter in adapters for key in adapter}
+
+
+def _adapted_below(modules: Modules, further: set[str]) -> dict[str, tuple[str, ...]]:
     """For the root and each module at or above an adapted one: the paths from it to those."""
     below: dict[str, dict[int, str]] = {"": {}}
     for path, module in modules.items():
-        if SLOTS in module._modules:
+        if SLOTS in module._modules or path in further:
             below[""].setdefault(id(module), path)
             above = path
             while above:
@@ -157,20 +176,26 @@ def _rebind_methods(model: nn.Module, methods: list[MethodType]) -> None:
         redirect(model, entering, in_place=True)
 
 
-def _make_class(cls: type[nn.Module], structure: int | None) -> type[nn.Module]:
+def _make_class(cls: type[nn.Module], structure: int | None, has_tenants: bool) -> type[nn.Module]:
     """`cls` as an entrance; as the root, if `structure` is given."""
     is_root = structure is not None
     asked = [each.root_mixins(cls) if is_root else each.inner_mixins(cls) for each in LIBRARIES]
     mixins = (*itertools.chain(*asked), Bound if is_root else Entrance)
     overridden = {name for mixin in mixins[:-1] for name in dir(mixin) if name not in dir(object)}
     methods = {k: v for k, v in entering_methods(cls, is_root).items() if k not in overridden}
+    if has_tenants:
+        declare_argument(methods["forward"])
     members = {
         **methods,
         # Libraries look a model up by the name of its class.
         "__module__": cls.__module__,
         "__qualname__": cls.__qualname__,
         "_lora_fx_class": cls,
-        "__reduce_ex__": lambda self, _: (_blank, (cls, structure), self.__getstate__()),
+        "__reduce_ex__": lambda self, _: (
+            _blank,
+            (cls, structure, has_tenants),
+            self.__getstate__(),
+        ),
     }
     bases = (*_same_memory_layout(cls), *mixins, cls)
     return cast(Callable[..., type[nn.Module]], type(cls))(cls.__name__, bases, members)
@@ -187,9 +212,9 @@ def _same_memory_layout(cls: type) -> tuple[type, ...]:
     return () if cls is object else (type(cls)("Layout", (cls,), {"__orig_bases__": ()}),)
 
 
-_entrance_class = cast(Callable[[type, int | None], type[nn.Module]], functools.cache(_make_class))
+_entrance_class = cast(Callable[..., type[nn.Module]], functools.cache(_make_class))
 
 
-def _blank(cls: type[nn.Module], structure: int | None) -> nn.Module:
+def _blank(cls: type[nn.Module], structure: int | None, has_tenants: bool = False) -> nn.Module:
     load_integrations()
-    return object.__new__(_entrance_class(cls, structure))
+    return object.__new__(_entrance_class(cls, structure, has_tenants))

@@ -19,6 +19,8 @@ from .samples import Sample, parameters_of, sample
 class Binding(Bookkeeping):
     """One object for a whole bound model. It keeps no module alive."""
 
+    home: str | None = None  # with an `AdapterDict`, the path of the module that holds it
+
     def __init__(self, plan: Plan, adapter: Value, modules: Modules) -> None:
         """`modules` are those of the model that is being bound."""
         self.plan = plan

@@ -15,6 +15,9 @@ from .._value.entries import Entry, unpack
 from .._value.selection import Selection
 from .entrance import Entrance
 from .slots import Slots
+from .tenant_call import tenants_at
+
+Held = Adapter | Selection | dict[str, Adapter] | None
 
 
 class Bound(Entrance):
@@ -22,15 +25,22 @@ class Bound(Entrance):
 
     @property
     def adapter(self) -> Any:  # whichever kind was bound
-        """The current value of the adapter or selection, on the module's own Parameters."""
+        """The current value of the adapter or selection, on the module's own Parameters.
+
+        For an `AdapterDict`, that very module.
+        """
         settle(self)
+        if (home := self._lora_fx_binding.home) is not None:
+            return tenants_at(self, home)
         return self._lora_fx_adapter_from({})
 
-    def _lora_fx_adapter_from(self, state: Mapping[str, Tensor]) -> Adapter | Selection | None:
+    def _lora_fx_adapter_from(self, state: Mapping[str, Tensor]) -> Held:
         """The adapter, with the tensors of a state dict in place of the module's own."""
         binding = self._lora_fx_binding
         if not self._lora_fx_below:
             return None
+        if binding.home is not None:
+            return tenants_at(self, binding.home)._from_state(state, join(binding.home, SLOTS))
         paths = {path for path, _ in binding.keys.values()}
         parts = {path: _parts(self, join(path, SLOTS), state) for path in paths}
         entries = {key: parts[path][name] for key, (path, name) in binding.keys.items()}

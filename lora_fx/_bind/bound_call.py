@@ -24,6 +24,7 @@ from .._torch.dynamo import Trace, ask_while_tracing, never_a_graph
 from .._torch.modules import has_forward_hooks, is_replica
 from .._torch.tensors import assert_in_graph, is_transformed
 from .._value.entries import Entry
+from .._value.selection import Selection
 from .binding import Binding
 from .slots import Slots
 
@@ -74,7 +75,9 @@ class BoundCall(Call):
         inputs: tuple[Args, Kwargs],
         generating: bool,
     ) -> None:
-        route, selection = None, binding.selection
+        self.model, self.plan, self.entries = module, binding.plan, {}
+        self.binding, self.path, self.keys = binding, path, below
+        route, selection = None, self.choose(inputs[1], not is_off(enabled))
         if not is_off(enabled):
             if selection is not None:
                 selection.require_fresh()
@@ -85,10 +88,13 @@ class BoundCall(Call):
             route = make_route(
                 module, selection, enabled, inputs, wants_gradients=training, generating=generating
             )
-        self.model, self.plan, self.route, self.entries = module, binding.plan, route, {}
-        self.binding, self.path, self.keys = binding, path, below
+        self.route = route
         if isinstance(enabled, Tensor):
             self._require_base_statistics()
+
+    def choose(self, kwargs: Kwargs, is_on: bool) -> Selection | None:
+        """The selection to run, if the adapter is one."""
+        return self.binding.selection
 
     def _statistics(self) -> dict[str, dict[str, Tensor]]:
         """The base's running statistics for the modules of this call, by their paths from here."""
@@ -113,7 +119,7 @@ class BoundCall(Call):
 
     def attributes(self) -> dict[str, dict[str, Tensor]]:
         """A call that is off takes the base's statistics: copies, as training writes to them."""
-        found: dict[str, dict[str, Tensor]] = {}
+        found: dict[str, dict[str, Tensor]] = {path: {} for path in self.also}
         for path, saved in self._statistics().items() if self.route is None else ():
             if (norm := locate(self.model, path)) is not None:
                 names = [name for name in saved if not saved[name].is_meta]

@@ -27,6 +27,7 @@ from .._torch.tensors import pytree
 from .._view.twins import Twin
 from .binding import Binding
 from .bound_call import OUTER, BoundCall, as_given, with_switch
+from .tenant_call import TenantCall
 
 When = Callable[["Entrance", bool | Tensor, Args, Kwargs], bool]
 
@@ -76,7 +77,8 @@ def enter(
     if is_eager and id(binding) in OUTER.switches:
         enabled = OUTER.switches[id(binding)] if enabled is True else enabled
         binding.plan.warned = True  # the outer call cannot see which layers this one reaches
-    call = BoundCall(module, binding, path, below, enabled, (args, kwargs), generating)
+    kind = BoundCall if binding.home is None else TenantCall
+    call = kind(module, binding, path, below, enabled, (args, kwargs), generating)
     if is_eager:
         return with_switch(binding, enabled, run, call, method, args, kwargs)
     return run(call, method, args, kwargs)

@@ -9,11 +9,12 @@ from .._libraries import first
 from .._model.fresh import left_out
 from .._model.placements import PLACEMENTS, is_spread
 from .._model.tree import join, walk
+from .._model.values import settle
 from .._value.adapter import Adapter
 from .._value.entries import Replacement, untied
-from .._value.selection import Selection
-from .bound import Bound
+from .bound import Bound, Held
 from .samples import differs, has_changed, parameters_of
+from .tenants import Tenants
 
 
 def bound_in(module: nn.Module) -> Bound:
@@ -23,15 +24,18 @@ def bound_in(module: nn.Module) -> Bound:
     return found[0]
 
 
-def adapter_of(module: nn.Module) -> Adapter | Selection | None:
-    """The adapter, in order to save it."""
+def adapter_of(module: nn.Module) -> Held:
+    """The adapter, or the adapters by name, in order to save it."""
+    if isinstance(module, Tenants):
+        return dict(module)
     bound = bound_in(module)
     state = first(placement.gathered_slots(module, bound) for placement in PLACEMENTS)
-    adapter: Adapter | Selection | None
-    adapter = bound.adapter if state is None else bound._lora_fx_adapter_from(state)
-    if isinstance(adapter, Adapter):
-        warn_of_unsaved(bound, adapter, is_sharded=is_spread(module))
-    return adapter
+    settle(bound)
+    held = bound._lora_fx_adapter_from(state or {})
+    for adapter in held.values() if isinstance(held, dict) else [held]:
+        if isinstance(adapter, Adapter):
+            warn_of_unsaved(bound, adapter, is_sharded=is_spread(module))
+    return held
 
 
 def warn_of_unsaved(bound: Bound, adapter: Adapter, *, is_sharded: bool) -> None:

@@ -23,6 +23,11 @@ def unbind(model: nn.Module) -> tuple[nn.Module, Value]:
             "only a whole bound model that is not sharded can be merged: lx.save its adapter, "
             "and merge that into the plain model"
         )
+    if bound._lora_fx_binding.home is not None:
+        raise UnsupportedError(
+            "this needs a model with one adapter, and not an AdapterDict: use the base with "
+            "adapters[name]"
+        )
     plain, methods_held = copy_with_methods(bound, requires_grad=lambda _: False)
     held = [m for m in methods_held if _is_from_its_class(m)]
     for module in [m for m in plain.modules() if isinstance(m, Entrance)]:

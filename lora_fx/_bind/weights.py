@@ -18,7 +18,8 @@ from .slots import Slots
 
 def merged_parameters(bound: Bound) -> Iterator[tuple[str, Tensor]]:
     """The base's `named_parameters()`, dequantized and with the adapter folded in."""
-    if is_spread(bound) or bound._lora_fx_binding.selection is not None:
+    binding = bound._lora_fx_binding
+    if is_spread(bound) or binding.selection is not None or binding.home is not None:
         raise UnsupportedError(
             "merged weights need one adapter on a model that is not sharded: use DDP, not FSDP"
         )

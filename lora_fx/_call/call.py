@@ -30,6 +30,7 @@ class Call:
 
     path = ""  # of `model`, in the model that the plan is for
     is_sharded = False
+    also: tuple[str, ...] = ()  # further modules to treat as targets, though they have no entry
 
     @never_a_graph(callees=True)
     def __init__(
@@ -41,9 +42,12 @@ class Call:
 
     def layer(self, base: nn.Module, path: str, keys: Keys) -> FrozenLayer | None:
         """What runs in place of the forward of `base`, which is a target."""
-        assert self.route is not None
         if SLOTS in base._modules:
             refuse_second_adapter(path)
+        return self.from_entries(base, path, keys)
+
+    def from_entries(self, base: nn.Module, path: str, keys: Keys) -> Layer:
+        assert self.route is not None
         parts = {}
         for name, key in keys:
             parts[name] = self.entries[key]
@@ -89,7 +93,7 @@ class Call:
 
     def attributes(self) -> Mapping[str, Mapping[str, object]]:
         """By path: attributes that modules have during the call, besides those of a layer."""
-        return {}
+        return {path: {} for path in self.also}
 
     def given_forward(self, module: nn.Module) -> Method:
         """The forward that someone has set on the module itself."""

@@ -126,7 +126,8 @@ def _begin(call: Call, method: Method, arguments: Args, is_compiled: bool, undo:
 
     audit = None
     if is_audited:
-        real = [(call.facts(path).path, modules[number]) for number, path, _ in targets]
+        adapted = [(n, path) for n, path, keys in targets if keys or path not in call.also]
+        real = [(call.facts(path).path, modules[number]) for number, path in adapted]
         real += call.originals([path for path, _ in real]).items()
         audit = Audit(call.model, real, _path_of, arguments)
         undo.append(audit.stop)

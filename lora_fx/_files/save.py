@@ -4,8 +4,9 @@ import functools
 import json
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from safetensors import SafetensorError
@@ -54,7 +55,8 @@ def save(
 
     Args:
         adapter: An adapter, a bound pipeline, or a bound model, which may be wrapped or compiled.
-            If it is sharded, every rank must make this call.
+            If it is sharded, every rank must make this call. An `AdapterDict`, or a model that is
+            bound to one, gives a subfolder for each name.
         folder: Where to write. It is made if need be.
         model: The adapter's model. Needed only for an adapter that was built by hand, on anything
             but linear layers.
@@ -72,13 +74,21 @@ def save(
     """
     if not isinstance(folder, (str, os.PathLike)):
         raise OptionError(f"expected the path of a folder, got {type(folder).__name__}")
-    is_model = not isinstance(adapter, Adapter)
+    is_model = not isinstance(adapter, Mapping)
     shared = isinstance(adapter, nn.Module) and is_spread(adapter)
     if isinstance(adapter, nn.Module):
         held: object = adapter_of(adapter)
     else:
         bound = first(each.adapter_to_save(adapter) for each in PIPELINES if each.owns(adapter))
         held = adapter if bound is None else bound
+    is_named = isinstance(adapter, nn.Module) and isinstance(held, dict)
+    for name, each in cast("dict[str, Adapter]", held).items() if is_named else [("", held)]:
+        _save(each, Path(folder, name), model, uniform, shared, is_model)
+
+
+def _save(
+    held: object, folder: Path, model: object, uniform: bool, shared: bool, is_model: bool
+) -> None:
     if not isinstance(held, Adapter):
         raise OptionError(
             f"expected an lx.Adapter or a model bound to one, got {type(held).__name__}; "
@@ -96,13 +106,13 @@ def save(
         raise UnsupportedError(origin.refusal)
     if origin.unsaved and not is_model:  # a bound model has warned of its base as it is now
         title = "only the adapter is saved, so a reload on the original base will differ"
-        warnings.warn(listing(title, origin.unsaved), LoraWarning, stacklevel=2)
+        warnings.warn(listing(title, origin.unsaved), LoraWarning, stacklevel=3)
     with torch.no_grad():
         encoded = Encoded(with_one_rank_and_scale(adapter) if uniform else adapter, origin)
     if mesh is None and not shared:
-        write(encoded, Path(folder))
+        write(encoded, folder)
     else:
-        _write_on_one_rank(encoded, Path(folder), mesh)
+        _write_on_one_rank(encoded, folder, mesh)
 
 
 def write(encoded: Encoded, folder: Path) -> None:

@@ -13,8 +13,8 @@ from .._torch.tensors import assert_in_graph, backward_number, version
 from .._value.adapter import Adapter, assemble
 
 STALE = (
-    "an adapter has changed since lx.stack copied it: stack the adapters and select from them "
-    "again in each step"
+    "an adapter has changed since lx.stack copied it, or an AdapterDict did: stack the adapters "
+    "and select from them again in each step"
 )
 _SMALL = 1024  # a tensor of at most this many values is watched whole
 _THOROUGH = 8  # how many of an adapter's factors have their first column watched

@@ -462,3 +462,60 @@ def on_fsdp_memory(mesh, engine):
 @pytest.mark.parametrize("engine", ["fsdp", "fsdp flat"])
 def test_off_adds_no_copy_under_fsdp(ranks, engine):
     assert all(0 < max(both) <= on for on, *both in ranks.run(2, on_fsdp_memory, engine))
+
+
+def on_tenants(mesh, how, folder):
+    """Each rank has rows for another tenant, and no rank has any for the third."""
+    model, names = Net(), ["first", "second", "idle"]
+    given = {name: start(model, seed) for seed, name in enumerate(names)}
+    adapters, forward = lx.AdapterDict(given), lx.functional(model)
+    if how == "fsdp2":
+        fully_shard(adapters, mesh=mesh)
+    if how in ("ddp", "fsdp2"):
+        select = DDP(adapters, find_unused_parameters=True) if how == "ddp" else adapters
+        wrapped = lambda x, adapter: forward(select(adapter), x)  # noqa: E731
+    elif how == "bound ddp":
+        wrapped = DDP(lx.bind(model, adapters), find_unused_parameters=True)
+    else:
+        wrapped = lx.bind(model, adapters)
+        for unit in (*wrapped.blocks, wrapped):
+            fully_shard(unit, mesh=mesh)
+    ours = torch.optim.SGD(adapters.parameters(), 0.1, weight_decay=0.5)
+    theirs = torch.optim.SGD(
+        [t for a in given.values() for t in a.parameters()], 0.1, weight_decay=0.5
+    )
+    for step in range(2):
+        with torch.no_grad():  # which leaves FSDP2's root gathered
+            wrapped(data(step), adapter="idle")
+        wrapped(data(step, mesh), adapter=names[mesh.get_local_rank()]).square().mean().backward()
+        for name, x in zip(names, data(step).chunk(2), strict=False):
+            (forward(given[name], x).square().mean() / 2).backward()
+        for optimizer in (ours, theirs):
+            optimizer.step()
+            optimizer.zero_grad()
+    lx.save(wrapped if how.startswith("bound") else adapters, folder)
+    dist.barrier()
+    for name in names:
+        assert_near(lx.load(folder / name, model).tensors, given[name].tensors)
+    if "fsdp2" in how:
+        adapters["new"] = start(model)
+        with pytest.raises(lx.UnsupportedError, match="only some"):
+            adapters.select("new")
+        adapters["new"] = lx.distribute(given["idle"], mesh, shard=True)
+        assert_near(wrapped(data(0), adapter="new"), forward(given["idle"], data(0)))
+
+
+@pytest.mark.parametrize("how", ["ddp", "fsdp2", "bound ddp", "bound fsdp2"])
+def test_an_adapter_dict_whose_ranks_choose_other_tenants(ranks, tmp_path, how):
+    ranks.run(2, on_tenants, how, tmp_path)
+
+
+def on_a_shared_tensor(mesh):
+    factors = lx.distribute(P(), mesh)["0"]
+    adapter, forward = lx.Adapter({"0": factors, "1": factors}), lx.functional(chain(2))
+    grads = lx.per_example_grads(lambda a, x: forward(a, x)[:, 0], adapter, one())
+    return [t.item() for t in grads.parameters()]
+
+
+def test_per_example_gradients_of_a_distributed_tensor_that_layers_share(ranks):
+    assert ranks.run(2, on_a_shared_tensor) == [[12, 6, 12, 6]] * 2

@@ -18,6 +18,7 @@ from ..._files.encode import Encoded
 from ..._files.save import write
 from ..._model.placements import is_spread
 from ..._model.tree import bare_key, is_adapters
+from ..._model.values import settle
 from ..._value.adapter import as_adapter
 from ..hub import CARD
 from ..mixins import Mixin, write_resume_file
@@ -51,20 +52,24 @@ class Pretrained(Mixin):
         state_dict: Mapping[str, Tensor] | None = None,
         **_: object,
     ) -> None:
-        """Write the adapter in PEFT's format, and again under its own names for `Trainer`."""
+        """Write the adapter in PEFT's format, and again under its own names for `Trainer`.
+
+        Each adapter of an `AdapterDict` goes in a subfolder of its name.
+        """
         folder = Path(os.path.expanduser(save_directory))
         _require_no_model_in(folder)
         own = _adapter_tensors(self.state_dict() if state_dict is None else state_dict)
         if not is_main_process:
             return
-        adapter = as_adapter(
-            self.adapter if state_dict is None else self._lora_fx_adapter_from(own)
-        )
+        settle(self)
+        held = self._lora_fx_adapter_from({} if state_dict is None else own)
+        named = held if isinstance(held, dict) else {"": as_adapter(held)}
         # `Trainer` passes a state dict only if it had to gather one.
         is_sharded = state_dict is not None or is_spread(self)
-        warn_of_unsaved(self, adapter, is_sharded=is_sharded)
-        with torch.no_grad():
-            write(Encoded(gather(adapter), adapter.origin), folder)
+        for name, adapter in named.items():
+            warn_of_unsaved(self, adapter, is_sharded=is_sharded)
+            with torch.no_grad():
+                write(Encoded(gather(adapter), adapter.origin), folder / name)
         write_resume_file(folder / WHOLE, own, beside=WEIGHTS, saved="the adapter", metadata=_MARK)
 
     def create_or_update_model_card(self, output_dir: str | os.PathLike[str]) -> None:
