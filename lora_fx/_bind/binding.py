@@ -8,6 +8,7 @@ from .._call.plan import Plan
 from .._model.fresh import fresh_tensors
 from .._model.references import Bookkeeping
 from .._model.tree import Modules
+from .._routing.choosing import chosen_route
 from .._torch.modules import RunningNorm
 from .._value.adapter import Adapter
 from .._value.entries import Tied
@@ -43,6 +44,10 @@ class Binding(Bookkeeping):
         }
         # The base's modules at and above the adapted paths. If one runs, it bypassed the adapter.
         self.originals = weakref.WeakValueDictionary[str, nn.Module]()
+
+    @property
+    def differs_by_row(self) -> bool:
+        return self.selection is not None and chosen_route(self.selection, None).extent is not None
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "originals"}

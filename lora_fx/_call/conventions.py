@@ -1,11 +1,14 @@
 """`CallConvention`: what lora_fx asks about how one library's models are called."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from .._libraries import first
+from .._model.tree import Modules
+from .._routing.joining import Outputs
+from .._routing.route import Route
 from .._routing.steps import Steps
 from .._value.selection import Selection
 from .layer import Layer
@@ -13,6 +16,22 @@ from .layer import Layer
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Method = Callable[..., Any]
+
+
+class Split(NamedTuple):
+    """A method whose inputs belong to the call's rows, but are not in the form of a batch."""
+
+    path: str
+    module: nn.Module
+    route: Route
+    inputs: tuple[Args, Kwargs]  # of the whole call
+    as_it_is: Method
+    for_span: Method  # takes a span, and then the arguments to run with that span's choice
+    has_shares: Callable[[], bool]  # whether the choices differ where rows have no equal shares
+
+
+# By a module's path and a method's name: what runs in its place, given a `Split` and its arguments.
+Splitters = dict[tuple[str, str], Method]
 
 
 class CallConvention:
@@ -54,17 +73,30 @@ class CallConvention:
         """Whether the model keeps what its layers gave before, so that a call may run none."""
         return False
 
-    # For `generate`. Each gives the name of a method that runs before each step, and its wrapper.
+    # For choices that differ by row.
+
+    def splitters(self, modules: Modules) -> Splitters:
+        """The methods that have to be told whose each of their inputs is."""
+        return {}
+
+    def outputs(
+        self, model: nn.Module, inputs: tuple[Args, Kwargs] | None, rows: int, generating: bool
+    ) -> Outputs | None:
+        """How the results of several runs make one, if this is one of the library's models.
+
+        Raises a `RowError` if it cannot run again on these `inputs`.
+        """
+        return None
+
+    # For `generate`. Each gives wrappers for methods of the model, with their names.
 
     def follow_tokens(self, model: nn.Module, steps: Steps) -> tuple[str, Method] | None:
         """The wrapper moves `steps` along the sequence."""
         return None
 
-    def follow_rows(
-        self, model: nn.Module, report: Callable[[int], None]
-    ) -> tuple[str, Method] | None:
-        """The wrapper reports how many rows the step has."""
-        return None
+    def follow_rows(self, model: nn.Module, route: Route) -> dict[str, Method]:
+        """The wrappers set the route's `beams`, and raise `RowsLost` if rows move otherwise."""
+        return {}
 
 
 CONVENTIONS: list[CallConvention] = []  # filled by _integrations/__init__.py

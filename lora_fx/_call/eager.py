@@ -69,12 +69,23 @@ class _Viewed(NamedTuple):
     survey: Survey
     audit: Audit | None
     reached: set[str]  # the paths of the adapted layers that have run
+    layers: list[FrozenLayer]
 
 
 @never_a_graph(callees=False)
-def run_eager(undo: Undo, call: Call, method: Method, args: Args, kwargs: Kwargs) -> Any:
+def run_eager(
+    undo: Undo,
+    call: Call,
+    method: Method,
+    args: Args,
+    kwargs: Kwargs,
+    prepare: Callable[[nn.Module, list[FrozenLayer]], None] | None = None,
+) -> Any:
+    """`prepare` is given the model's twin and the layers, before the method runs."""
     is_compiled = dynamo_is_watching()
     viewed = _begin(call, method, (*args, *kwargs.values()), is_compiled, undo)
+    if prepare is not None:
+        prepare(viewed.model, viewed.layers)
     if viewed.audit is None:
         result = viewed.method(viewed.model, *args, **kwargs)
     else:
@@ -135,7 +146,7 @@ def _begin(call: Call, method: Method, arguments: Args, is_compiled: bool, undo:
         follow_steps(unwrap(twin), route)
         if audit is not None:
             audit.stop_after_one_step(unwrap(twin))
-    return _Viewed(twin, view.method(method), survey, audit, reached)
+    return _Viewed(twin, view.method(method), survey, audit, reached, list(layers.values()))
 
 
 def _findings(call: Call, extra: tuple[str, ...]) -> tuple[Findings, list[nn.Module], Fingerprint]:

@@ -6,6 +6,7 @@ from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._torch.dynamo import begin_overlay, end_overlay, never_a_graph, require_known_dynamo
+from .apart import run_by_rows
 from .call import Call
 from .conventions import Args, Kwargs, Method
 from .eager import Undo, before_call, run_eager, run_then_undo
@@ -21,6 +22,8 @@ def run(call: Call, method: Method, args: Args, kwargs: Kwargs) -> Any:
     then takes a view, and Dynamo compiles the pieces of the view as it would those of any model.
     """
     if not is_dynamo_compiling():
+        if call.route is not None and call.route.extent is not None:
+            return run_by_rows(call, method, args, kwargs)
         return run_then_undo(run_eager, call, method, args, kwargs)
     require_known_dynamo()
     try:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from .._distributed.gather import gather
 from .._errors import OptionError
 from .._libraries import load_integrations
+from .._model.pipelines import pipeline_library
 from .._model.row_axes import RowAxis
 from .._model.tree import walk
 from .._torch.constant import with_own_code
@@ -166,11 +167,12 @@ _CLASSES: weakref.WeakKeyDictionary[nn.Module, type[Functional]] = weakref.WeakK
 _NUMBERS = itertools.count()
 
 
-def functional(model: nn.Module, *, row_axis: RowAxis = None, synced: bool = False) -> Functional:
+def functional(model: object, *, row_axis: RowAxis = None, synced: bool = False) -> Functional:
     """Turn a model into a function of its adapter. The model is never changed.
 
     Args:
-        model: Any module, also one that is compiled, checkpointed, offloaded or sharded.
+        model: Any module, also one that is compiled, checkpointed, offloaded or sharded. Or a
+            pipeline, for which the result is called in the same way and is no module.
         row_axis: Where the layers' inputs keep the batch's rows, for a model whose layout is not
             known: 0, 1 (time first), or a mapping from module names to those.
         synced: Allow a trainable adapter that is not distributed over a sharded base, because
@@ -190,7 +192,7 @@ def functional(model: nn.Module, *, row_axis: RowAxis = None, synced: bool = Fal
         True
     """
     if not isinstance(model, nn.Module):
-        raise OptionError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
+        return cast(Functional, pipeline_library(model).functional(model, row_axis, synced))
     if model not in _CLASSES:
         forward = with_own_code(Functional.forward, f"forward_{next(_NUMBERS)}")
         _CLASSES[model] = type("Functional", (Functional,), {"forward": forward})

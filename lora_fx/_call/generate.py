@@ -14,22 +14,18 @@ from .conventions import CONVENTIONS, Method, kept_tokens, main_input
 
 def follow_steps(twin: nn.Module, route: Route) -> None:
     """Have the model's twin keep the route in step."""
-    if (wrapper := _wrapper(alike(twin), route)) is not None:
-        override(twin, *wrapper)
+    for name, wrapper in _wrappers(alike(twin), route).items():
+        override(twin, name, wrapper)
 
 
-def _wrapper(model: nn.Module, route: Route) -> tuple[str, Method] | None:
+def _wrappers(model: nn.Module, route: Route) -> dict[str, Method]:
     if route.by_token:
         steps = Steps(route)
         known = first(convention.follow_tokens(model, steps) for convention in CONVENTIONS)
-        return known or ("forward", _counting(model.forward, steps))
-    if route.extent is None or (rows := len(route.extent)) == 1:
-        return None
-
-    def report(count: int) -> None:
-        route.beams = max(count // rows, 1)
-
-    return first(convention.follow_rows(model, report) for convention in CONVENTIONS)
+        return dict([known or ("forward", _counting(model.forward, steps))])
+    if route.extent is None:
+        return {}
+    return {k: v for each in CONVENTIONS for k, v in each.follow_rows(model, route).items()}
 
 
 def _counting(forward: Method, steps: Steps) -> Method:

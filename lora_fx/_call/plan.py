@@ -10,7 +10,7 @@ from .._model.tree import Modules
 from .._torch.constant import class_constant
 from .._torch.modules import BatchNorm
 from .._view.survey import Survey
-from .conventions import CONVENTIONS
+from .conventions import CONVENTIONS, Splitters
 from .targets import Outline
 
 
@@ -27,6 +27,7 @@ class Plan(Bookkeeping):
 
     suspected = False  # whether a trace has seen a base layer run, so that the next call is audited
     warned = False  # whether a call has reached none of its adapter
+    warned_apart = False  # whether a call has had to run once for each adapter
     steerable: tuple[str, ...] = ()  # the inner modules whose arguments can steer an adapter
 
     def __init__(self, modules: Modules, row_axis: RowAxis) -> None:
@@ -44,14 +45,16 @@ class Plan(Bookkeeping):
         self.shared = tuple(tuple(names) for names in paths.values() if len(names) > 1)
         # By the path at which a call enters, and then by what it adapts.
         self.findings: dict[str, dict[Hashable, Findings]] = {}
+        self.splitters: dict[str, Splitters] = {}  # by the path at which a call enters
 
     def __getstate__(self) -> dict[str, object]:
         """What is left out holds ids, which mean nothing in a copy."""
-        return {**vars(self), "findings": {}}
+        return {**vars(self), "findings": {}, "splitters": {}}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         gone = ("surveys", "kept", "owner")  # earlier releases pickled these
         vars(self).update({k: v for k, v in state.items() if k not in gone}, findings={})
+        self.splitters = {}
         if "layouts" in state:  # pickled by release 0.1
             self.arrangements, self.token_sources = vars(self).pop("layouts"), {}
             self.packed = vars(self).pop("torchao")

@@ -6,18 +6,26 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._errors import MismatchError, RowError, UnsupportedError
+from .._errors import MismatchError, UnsupportedError
 from .._layers.dense import changed_names, folded, merged_parameter
 from .._layers.matmul import select
 from .._layers.quantized import is_quantized
 from .._layers.rules import OPAQUE, Rule
-from .._routing.choice import Choice
+from .._routing.choice import Choice, trains
 from .._routing.route import Route
-from .._routing.spans import KEPT_TOKENS, LayerFacts, Spans, find_rows, find_tokens, refuse_tokens
+from .._routing.spans import (
+    KEPT_TOKENS,
+    LayerFacts,
+    RowsLost,
+    Spans,
+    find_rows,
+    find_tokens,
+    refuse_tokens,
+)
 from .._torch.dynamo import note_reached
 from .._torch.modules import RunningNorm
 from .._torch.per_call import treat_as_argument
-from .._value.entries import Entry, Factors, Replacement
+from .._value.entries import Entry, Factors, Replacement, Tokens
 from .frozen import FrozenLayer
 
 
@@ -116,14 +124,37 @@ class AdaptedTensors(FrozenLayer):
             if rule is not None and not (rule.is_matrix_product or rule.name == "embedding"):
                 refuse_tokens(self.facts.path, "each of its outputs may read several tokens")
             return find_tokens(self.facts, sizes, *route.extent.shape)
-        return find_rows(
-            self.facts,
-            sizes,
-            route.extent.shape[0],
-            is_lookup=is_lookup,
-            could_be_tokens=features <= 1 and route.rows_equal_tokens,  # last, so it adds no guard
-            has_beams=route.generating,
-        )
+        try:
+            return find_rows(
+                self.facts,
+                sizes,
+                route.extent.shape[0],
+                is_lookup=is_lookup,
+                could_be_tokens=features <= 1 and route.rows_equal_tokens,  # last: it adds no guard
+                has_beams=route.generating,
+            )
+        except RowsLost:
+            if not x.ndim or not self.leave_rows():
+                raise
+        self.route.extent = route.extent[:1]  # the caller has begun to work by span
+        return Spans(0, 1)
+
+    def leave_rows(self) -> bool:
+        """If all rows get the same from this layer, take a route with one choice, and say so."""
+        route = self.route
+        if route.extent is None or not self.parts:
+            return True
+        if route.by_token or torch.compiler.is_compiling():
+            return False
+        choice = self._choice()
+        is_idle = not any(_has_effect(entry, choice) for entry in self.parts.values())
+        if not is_idle and any(route.leaders()):
+            return False
+        self.route = route.of_span(0)
+        if is_idle and (single := self.route.choice) is not None:
+            single.on = torch.zeros_like(cast(Tensor, single.ids), dtype=torch.bool)
+        self._fetch_choice()
+        return True
 
     def _replacement(self, name: str, entry: Replacement) -> Tensor:
         """The entry's value, with its slot axis if it has one."""
@@ -167,10 +198,11 @@ class AdaptedTensors(FrozenLayer):
         return self._value(name)
 
     def _refuse_rows(self, name: str) -> None:
-        if self.route.extent is not None:
-            raise RowError(
+        if self.route.extent is not None and not self.leave_rows():
+            raise RowsLost(
                 f"{name!r} of {self.facts.path!r} is used as one tensor for the whole batch, "
-                "so it cannot differ by row or token: give each adapter a call of its own"
+                "so it cannot differ by row or token: give each adapter a call of its own",
+                self.facts.path,
             )
 
     def dense(self, name: str) -> Tensor:
@@ -184,3 +216,17 @@ class AdaptedTensors(FrozenLayer):
         merged = folded(self.rule, self.base, name, value, choice.entry(own))
         dtype = (self._weight() if value is None else value).dtype
         return select(choice.any_on, merged.to(dtype), 0 if value is None else value)
+
+
+def _has_effect(entry: Entry, choice: Choice) -> bool:
+    """False if the entry is a bank's, and only pads the slots that were chosen."""
+    if choice.ids is None or trains(*[t for t in entry if isinstance(t, Tensor)]):
+        return True
+    slots = choice.ids if choice.on is None else choice.ids.masked_select(choice.on)
+    if isinstance(entry, Tokens):
+        return bool((entry.ids[slots] >= 0).any())
+    assert isinstance(entry, (Factors, Replacement))
+    if entry.active is None and (isinstance(entry, Replacement) or entry.magnitude is not None):
+        return True
+    marks = (entry.b, entry.bias, entry.active) if isinstance(entry, Factors) else (entry.active,)
+    return any(bool(t[slots.unique()].any()) for t in marks if t is not None)

@@ -25,7 +25,7 @@ from .hub import Hub
 from .mlx import Mlx
 from .opacus import Opacus
 from .peft import PeftAdapters, PeftLayers
-from .sentence_transformers import SentenceTransformers
+from .sentence_transformers import SentenceTransformers, SentenceTransformersCalls
 from .tinker import Tinker
 from .torchtune import Torchtune
 from .transformers import layers
@@ -51,7 +51,7 @@ LIBRARIES.extend(
         Opacus(),
     ]
 )
-CONVENTIONS.extend([DiffusersCalls(), TransformersCalls()])
+CONVENTIONS.extend([DiffusersCalls(), TransformersCalls(), SentenceTransformersCalls()])
 PIPELINES.append(DiffusersPipelines())
 FORMATS.extend(
     [Mlx(), Tinker(), DiffusersFiles(), Hub(), PeftAdapters(), Torchtune(), TransformersRenames()]

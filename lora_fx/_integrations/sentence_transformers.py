@@ -1,4 +1,4 @@
-"""Saving and resuming a bound `SentenceTransformer`, `CrossEncoder` or `SparseEncoder`.
+"""A bound `SentenceTransformer`, `CrossEncoder` or `SparseEncoder`: its saves, and its texts.
 
 The library saves each of its modules through that module's own weights, which are the base's. So
 a bound model saves its merged form, which the plain library opens, and what a resume needs.
@@ -9,24 +9,32 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from .._bind.entrance import Entrance, entering
 from .._bind.merge import merge
 from .._bind.saving import outside_adapter
+from .._call.apart import each_with_its_choice
+from .._call.conventions import CallConvention, Split, Splitters
 from .._errors import FileError, MismatchError, listing
 from .._files.atomic import CONFIG
 from .._layers.quantized import is_quantized
-from .._libraries import refuse_release
+from .._libraries import refuse_release, require_names
 from .._model.libraries import ModelLibrary
-from .._model.tree import is_adapters, is_subclass
+from .._model.tree import Modules, is_adapters, is_subclass
 from .._value.adapter import as_adapter
 from .mixins import Mixin, refusing, write_resume_file
 
 _RESUME = "lora_fx_state.safetensors"
 _MODELS = ("BaseModel", "SentenceTransformer", "CrossEncoder", "SparseEncoder")
 _LOADER = "_load_with_module_classes"
+_IN_WORKERS = refusing(
+    "the workers of a pool would not know whose their texts are: encode in this process, or give "
+    "each adapter a call of its own"
+)
 
 
 class _Checkpoint(dict[str, Tensor]):
@@ -95,10 +103,42 @@ class BoundPart:
     )
 
 
+def _is_model(cls: type) -> bool:
+    return any(is_subclass(cls, "sentence_transformers", name) for name in _MODELS)
+
+
 class SentenceTransformers(ModelLibrary):
     def root_mixins(self, cls: type) -> list[type]:
-        is_model = any(is_subclass(cls, "sentence_transformers", name) for name in _MODELS)
-        return [BoundEncoder] if is_model else self.inner_mixins(cls)
+        return [BoundEncoder, *self.inner_mixins(cls)] if _is_model(cls) else self.inner_mixins(cls)
 
     def inner_mixins(self, cls: type) -> list[type]:
+        if _is_model(cls):
+            names = [name for name in ("encode", "predict", "rank") if hasattr(cls, name)]
+            return [type("Texts", (), {n: entering(getattr(cls, n), _is_chosen) for n in names})]
         return [BoundPart] if is_subclass(cls, "sentence_transformers", "Module") else []
+
+
+def _is_chosen(model: Entrance, enabled: bool | Tensor, *_: object) -> bool:
+    return enabled is not True or model._lora_fx_binding.differs_by_row
+
+
+class SentenceTransformersCalls(CallConvention):
+    def splitters(self, modules: Modules) -> Splitters:
+        paths = [path for path, module in modules.items() if _is_model(type(module))]
+        methods = {"_inference": _by_text, "_multi_process": _IN_WORKERS}
+        for path in paths:
+            require_names("sentence_transformers", "rows", modules[path], " ".join(methods))
+        return {(path, name): method for path in paths for name, method in methods.items()}
+
+
+def _by_text(split: Split, /, inputs: list[Any], **options: Any) -> Any:
+    """The library sorts its inputs by length and batches them, so it gets each adapter's apart."""
+    stacked = []
+
+    def for_span(span: int, own: list[Any]) -> Any:
+        result = split.for_span(span, own, **options)
+        stacked.append(isinstance(result, Tensor))
+        return result
+
+    results = each_with_its_choice(split.route, inputs, for_span)
+    return torch.stack(results) if all(stacked) else results

@@ -24,6 +24,9 @@ class PipelineLibrary(Protocol):
     def bind(self, pipeline: Pipeline, adapter: Value, row_axis: RowAxis) -> Pipeline:
         """A new pipeline whose models are bound."""
 
+    def functional(self, pipeline: Pipeline, row_axis: RowAxis, synced: bool) -> Any:
+        """The pipeline's call as a function of its adapter."""
+
     def merge(
         self, pipeline: Pipeline, adapter: Adapter | None, copy: bool, dequantize: bool
     ) -> Pipeline:

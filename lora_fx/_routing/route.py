@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .choice import Choice
+from .choice import Choice, trains
 from .kernels import dispatch
 
 
@@ -47,6 +47,34 @@ class Route:
 
     def choice_on(self, device: torch.device) -> Choice:
         return Choice() if self.choice is None else self._copies[device]
+
+    def leaders(self) -> list[int]:
+        """For each span, the first span that makes the same choice. This waits for the device."""
+        choice = self.choice
+        assert choice is not None
+        assert self.extent is not None
+        count, strength, on = self.extent.numel(), choice.strength, choice.any_on
+        # Strengths that learn each need a gradient of their own, even where they are equal.
+        if (self.stacked and choice.ids is None) or (strength is not None and trains(strength)):
+            return list(range(count))
+        parts = [t for t in (choice.ids, choice.on, strength) if t is not None]
+        table = [t.reshape(count, -1).cpu().double() for t in parts if t.ndim > choice.mixed]
+        choices = torch.cat(table, 1) if table else torch.zeros(count, 1)
+        if on is not None:
+            choices = choices.where(on.cpu().reshape(-1, 1), -1)
+        firsts: dict[tuple[float, ...], int] = {}
+        return [firsts.setdefault(tuple(row), span) for span, row in enumerate(choices.tolist())]
+
+    def of_span(self, span: int) -> "Route":
+        """The route on which the whole batch makes the choice of this span."""
+        assert self.choice is not None
+        assert self.extent is not None
+        choice = self.choice.map_spans(lambda values: values[span])
+        if self.stacked and choice.ids is None:
+            choice.ids = torch.tensor(span, device=self.extent.device)
+        route = Route(choice, self.slots)
+        route.wants_gradients = self.wants_gradients
+        return route
 
     def rearranged(self, rearrange: Callable[[Tensor], Tensor]) -> "Route":
         """A route by token, with `rearrange` applied to each of its (rows, tokens, ...) tensors."""

@@ -23,6 +23,16 @@ OTHER_TOKENS = "other"  # those of another sequence, as a decoder's are
 _APART = "Leave it out of the adapters, or give each adapter a call of its own"
 
 
+class RowsLost(RowError):
+    """The rows cannot be followed at a path. An eager call then looks for a way out.
+
+    Its arguments are the message and that path.
+    """
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class LayerFacts:
     """What is known of a layer before the call.
 
@@ -72,6 +82,8 @@ def find_rows(
     `could_be_tokens` says that the call has as many tokens as rows, and `has_beams` that each row
     may have become several.
     """
+    if rows == 1:  # all of the input takes one choice
+        return Spans(0, 1)
     how = facts.rows
     axis = 1 if how == SECOND and len(sizes) > 1 else 0
     if how == FIRST_OR_POSITIONS and len(sizes) > 1:
@@ -88,9 +100,10 @@ def find_rows(
     else:
         found = sizes[axis] == rows
     if not found:
-        raise RowError(
+        raise RowsLost(
             f"cannot tell where {facts.path!r} keeps the batch's {rows} rows: the leading axes "
-            f"of its input are {tuple(sizes)}. {_way_out(how)}"
+            f"of its input are {tuple(sizes)}. {_way_out(how)}",
+            facts.path,
         )
     return Spans(axis, rows)
 

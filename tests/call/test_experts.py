@@ -322,7 +322,7 @@ def test_a_class_that_is_not_known_stays_right():
     check_dense(Case(model, adapters_for(model, rank=2)[0], (), batch("jetmoe")))
 
 
-def test_experts_that_get_only_some_of_the_tokens_refuse_rows():
+def test_experts_that_get_only_some_of_the_tokens_run_once_for_each_adapter():
     """Four of the six tokens are text. That is a multiple of the rows, but they have 3 and 1."""
     config = transformers.Ernie4_5_VLMoeTextConfig(
         **DECODER | {"hidden_size": 32},
@@ -335,8 +335,10 @@ def test_experts_that_get_only_some_of_the_tokens_refuse_rows():
     adapters, inputs = adapters_for(model, 2), batch("ernie", 2, 3)
     inputs["moe_mm_token_type_ids"] = torch.tensor([[0, 0, 0], [0, 1, 1]])
     check_dense(Case(model, adapters[0], (), inputs))
-    with pytest.raises(lx.RowError, match="equal shares"):
-        lx.functional(model)(lx.stack(adapters).select([0, 1]), **inputs)
+    forward = lx.functional(model)
+    with pytest.warns(lx.LoraWarning, match="equal shares"):
+        got = forward(lx.stack(adapters).select([0, 1]), **inputs)[0]
+    assert_near(got, torch.stack([forward(a, **inputs)[0][i] for i, a in enumerate(adapters)]))
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS[:3])

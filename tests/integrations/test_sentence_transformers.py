@@ -141,3 +141,21 @@ def test_a_release_that_resumes_in_another_way_does_not_overwrite_the_base(monke
     with pytest.raises(lx.UnsupportedError, match=f"{S.__version__}: it has no .*{name}"):
         bound.load_state_dict(lx.merge(bound).state_dict())
     assert_near(outputs(bound), before, 0)
+
+
+@pytest.mark.parametrize("kind", ["SentenceTransformer", "CrossEncoder"])
+def test_texts_that_are_sorted_by_length_keep_their_adapters(kind):
+    model, choices = load(kind), [0, 1, None, 0]
+    adapters = [randomized(lx.init(model), seed).detach() for seed in range(2)]
+    each = {c: outputs(model if c is None else lx.merge(model, adapters[c])) for c in choices}
+    expected = torch.stack([each[choice][row] for row, choice in enumerate(choices)])
+    bound = lx.bind(model, lx.stack(adapters).select(choices))
+    for size in (1, 4):
+        assert_near(outputs(bound, batch_size=size), expected)
+    on = torch.tensor([True, False, False, True])
+    got = outputs(lx.bind(model, adapters[0]), enabled=on)
+    assert_near(got, torch.stack([each[0 if on[row] else None][row] for row in range(4)]))
+    with pytest.raises(lx.RowError, match="each of 4 inputs"):
+        outputs(lx.bind(model, lx.stack(adapters).select([0, 1])), batch_size=2)
+    with pytest.raises(lx.UnsupportedError, match="workers"):
+        outputs(bound, pool={})

@@ -135,7 +135,7 @@ def test_positions_are_not_taken_for_rows():
         lx.functional(model)(bank.select([0, 1]), torch.ones(2, 2, 1))
     model.place = nn.Embedding(6, 1)
     bank = lx.stack([lx.init(model.requires_grad_(False), "place")] * 2)
-    with pytest.raises(lx.RowError):
+    with pytest.warns(lx.LoraWarning, match="once for each adapter"):
         lx.functional(model, row_axis=0)(bank.select([0, 1]), torch.ones(2, 6, 1))
 
 

@@ -12,7 +12,7 @@ import transformers as T
 from torch import nn
 
 import lora_fx as lx
-from lora_fx._call import layer
+from lora_fx._call import linear
 from lora_fx.testing import assert_near, dense_model, randomized
 from sweep.build import build
 from sweep.examine import examine
@@ -35,20 +35,21 @@ def test_the_command_saves_resumes_and_fails_on_a_wrong_result(tmp_path):
     assert done.returncode == 1
     assert "- `gpt2` saved before" in done.stdout, done.stderr
     saved = {name: json.loads((tmp_path / f"{name}.json").read_text()) for name in names}
-    expected = ["wrong", "passes", "passes", "refused", "not built"]
+    expected = ["wrong", "passes", "passes", "passes", "not built"]
     assert [record["outcome"] for record in saved.values()] == expected
     assert saved["qwen3_moe"]["experts"]
     assert outcomes(saved["qwen3_moe"])["generate_rows"] == "passes"
-    assert "`whisper` rows: RowError" in (tmp_path / "report.md").read_text()
+    assert "`patchtst` it takes no text" in (tmp_path / "report.md").read_text()
 
 
 def test_it_notices_an_update_that_is_a_little_too_weak(monkeypatch):
-    product = layer.product
+    def weak(product):
+        return lambda x, f, *rest, **named: product(
+            x, f._replace(scale=0.98 * f.scale), *rest, **named
+        )
 
-    def weak(x, factors, *rest):
-        return product(x, factors._replace(scale=0.98 * factors.scale), *rest)
-
-    monkeypatch.setattr(layer, "product", weak)
+    for name in ("product", "adapted_linear"):
+        monkeypatch.setattr(linear, name, weak(getattr(linear, name)))
     record = examine("llama", compiles=False)
     assert record["outcome"] == "wrong"
     found = outcomes(record)
@@ -83,13 +84,12 @@ def by_row(model, targets, rows):
         ("marian", "decoder.embed_positions", 5),  # as the decoder's tokens
         ("mlcd", "out_proj", 17),  # as patches, which come first in this one layer
         ("dab-detr", "bbox_predictor.layers.0", 2),  # as layers, whose outputs it stacks
-        ("siglip", "head.attention", 3),  # as images, of which a row may have any number
     ],
 )
 def test_an_axis_as_long_as_the_batch_is_not_taken_for_the_rows(name, target, count):
     model, rows = build(name)
     batch = joined([rows[row % 3] for row in range(count)])
-    with pytest.raises(lx.RowError, match=target):
+    with pytest.warns(lx.LoraWarning, match=target):
         lx.functional(model)(by_row(model, target, count), **batch)
 
 
@@ -97,7 +97,7 @@ def test_tokens_picked_by_a_mask_are_not_taken_for_the_rows():
     model, _ = build("higgs_audio_v2")
     audio = model.config.audio_token_id
     ids = torch.tensor([[50, 51, audio], [audio, audio, audio]])  # both texts are in one row
-    with pytest.raises(lx.RowError, match="no equal shares"):
+    with pytest.warns(lx.LoraWarning, match="no equal shares"):
         lx.functional(model)(by_row(model, "mlp.up_proj", 2), input_ids=ids)
 
 
@@ -112,10 +112,10 @@ def test_a_bound_model_generates_when_its_own_code_switches_pefts_layers():
     assert bound._hf_peft_config_loaded  # for Trainer
 
 
-def test_a_position_that_the_model_repeats_for_each_row_is_refused():
+def test_a_position_that_the_model_repeats_for_each_row_is_not_taken_for_it():
     model, rows = build("prophetnet")
     selection, ids = by_row(model, "decoder.position_embeddings", 3), joined(rows)["input_ids"]
-    with pytest.raises(lx.RowError, match="position_embeddings"):
+    with pytest.warns(lx.LoraWarning, match="position_embeddings"):
         lx.functional(model).generate(selection, ids, min_new_tokens=2, max_new_tokens=2)
 
 

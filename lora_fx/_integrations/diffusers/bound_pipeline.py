@@ -2,13 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sized
+import re
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._bind.merge import merge
 from ..._bind.saving import bound_in
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 
 _RUNNING: ContextVar[Run | None] = ContextVar("lora_fx_pipeline_call", default=None)
+_PROMPTS = re.compile(r"(negative_)?prompt(_\d)?")
 _OFFLOADS = ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "enable_group_offload")
 # The families that put the images of one prompt side by side. Some others repeat the whole batch.
 _SIDE_BY_SIDE = tuple(
@@ -49,6 +51,8 @@ class Held(NamedTuple):
     is_linear: dict[str, bool]  # for each adapted component: whether it can take a strength
     selection: Selection | None
     origin: Origin
+    # In a call of `lx.functional` the components are not bound, and these apply the adapter.
+    stand_ins: Mapping[str, Callable[[nn.Module, Steering], Steered]] = {}
 
 
 class BoundPipeline:
@@ -70,11 +74,12 @@ class BoundPipeline:
         value, run = super().__getattribute__(name), _RUNNING.get()
         if run is None or run.pipeline is not self:
             return value
-        is_linear = super().__getattribute__("_lora_fx_held").is_linear
-        if name not in is_linear:
+        held: Held = super().__getattribute__("_lora_fx_held")
+        if name not in held.is_linear:
             return value
         repeats = 1 if is_text_encoder(name) else run.images
-        return Steered(value, Steering(run, repeats, is_linear[name]))
+        steering = Steering(run, repeats, held.is_linear[name])
+        return held.stand_ins.get(name, Steered)(value, steering)
 
     def __reduce_ex__(self, _: object) -> tuple[object, ...]:
         return _blank, (self._lora_fx_class,), vars(self)
@@ -123,6 +128,11 @@ def _steering(method: Method) -> Method:
         arguments, run = given.arguments | kwargs, _RUNNING.get()
         if run is None or run.pipeline is not self:
             run = _new_run(self, enabled, arguments)
+            for values in list(run.by_prompt.values())[:1]:  # one text for all would be one row
+                for name, text in given.arguments.items():
+                    if isinstance(text, str) and _PROMPTS.fullmatch(name):
+                        given.arguments[name] = [text] * len(values)
+                args, kwargs = given.args[1:], given.kwargs
         elif enabled is not True:  # from a callback
             run = replace(run, enabled=enabled, by_prompt=_choice(self, enabled, arguments))
         if arguments.get("lora_scale") is not None:

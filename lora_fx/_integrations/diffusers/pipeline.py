@@ -1,7 +1,6 @@
 """`lx.bind` and `lx.merge` for a pipeline. Each gives a new one with components of its own."""
 
 import copy
-import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, cast
 
@@ -19,14 +18,15 @@ from ..._model.owned import owned_copy
 from ..._model.parts import entries_of_part, origin_of_part
 from ..._model.pipelines import PipelineLibrary
 from ..._model.row_axes import RowAxis, row_arrangements
-from ..._model.tree import ends_with, is_a, is_bound, walk
-from ..._value.adapter import Adapter, assemble
-from ..._value.entries import Entry, Factors, pack, untied
+from ..._model.tree import is_a, is_bound, walk
+from ..._value.adapter import Adapter
+from ..._value.origin import Origin
 from ..._value.selection import Selection, Value
 from .bound_pipeline import BoundPipeline, Held, bound_class
 from .caches import follow_timesteps_of
 from .components import Components, is_pipeline, models_of
 from .control import fitted_models
+from .function import PipelineFunction, axes_in, entries_of, share_of, takes_a_strength
 from .steering import by_prompt
 
 if TYPE_CHECKING:
@@ -46,25 +46,26 @@ class DiffusersPipelines(PipelineLibrary):
                 "the pipeline is already bound: bind the original pipeline instead"
             )
         selection = adapter if isinstance(adapter, Selection) else None
-        entries = adapter.entries() if isinstance(adapter, Selection) else dict(adapter or {})
+        entries = entries_of(adapter)
         models = fitted_models(type(pipeline), models_of(pipeline), entries)
         components = Components(pipeline, models)
         require_fit(components, entries, int(selection is not None))
         by_prompt(selection, True)  # these two raise for what no call could run
         row_arrangements(dict(walk(components)), row_axis)
-        is_linear = {}
+        is_linear, origin = {}, adapter.origin if isinstance(adapter, Adapter) else Origin()
         for name, model in models.items():
             if own := entries_of_part(entries, name):
-                share, axes = _share(adapter, own, model, name), _axes_in(model, name, row_axis)
-                models[name] = bind(model, share, row_axis=axes)
-                is_linear[name] = all(
-                    isinstance(f, Factors) and f.magnitude is None for f in untied(own).values()
-                )
+                full = origin_of_part(origin, name).full
+                share = share_of(adapter, own, describe(model, own, full))
+                models[name] = bind(model, share, row_axis=axes_in(model, name, row_axis))
+                is_linear[name] = takes_a_strength(own)
             else:
                 models[name] = owned_copy(model, requires_grad=lambda _: False)
-        full = adapter.origin.full if isinstance(adapter, Adapter) else ()
-        held = Held(is_linear, selection, describe(components, entries, full))
+        held = Held(is_linear, selection, describe(components, entries, origin.full))
         return _rebuilt(pipeline, bound_class(cast(type, type(pipeline))), models, held)
+
+    def functional(self, pipeline: "DiffusionPipeline", row_axis: RowAxis, synced: bool) -> object:
+        return PipelineFunction(pipeline, row_axis, synced)
 
     def merge(
         self, pipeline: "DiffusionPipeline", adapter: Adapter | None, copy: bool, dequantize: bool
@@ -90,25 +91,6 @@ class DiffusersPipelines(PipelineLibrary):
             adapter_of(vars(pipeline)[name])  # warns of changes to the base, which are not saved
         adapter: Value = pipeline.adapter
         return adapter
-
-
-def _share(adapter: Value, entries: Mapping[str, Entry], model: nn.Module, name: str) -> Value:
-    """One component's entries, on the same tensors, as a value of the adapter's kind."""
-    layout, tensors = pack(entries)
-    if isinstance(adapter, Selection):
-        return dataclasses.replace(adapter, layout=layout, tensors=tensors)
-    assert adapter is not None
-    origin = describe(model, entries, origin_of_part(adapter.origin, name).full)
-    return assemble(layout, tensors, origin)
-
-
-def _axes_in(model: nn.Module, name: str, row_axis: RowAxis) -> RowAxis:
-    """The declarations that concern one component, with paths that start there."""
-    if not isinstance(row_axis, Mapping):
-        return row_axis
-    paths = [path for path, _ in walk(model)]
-    axes = {"" if k == name else k.removeprefix(f"{name}."): axis for k, axis in row_axis.items()}
-    return {k: axis for k, axis in axes.items() if any(ends_with(path, k) for path in paths)}
 
 
 def _rebuilt(

@@ -6,18 +6,21 @@ a `Steered` stand-in, which adds the call's settings to the component's argument
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import partial, update_wrapper
+from types import MethodType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..._bind.entrance import Entrance
+from ..._call.apart import method_at
 from ..._call.arguments import is_off
 from ..._call.conventions import Kwargs, Method, main_input
+from ..._call.functional import Functional
 from ..._errors import OptionError, RowError
-from ..._model.tree import unwrap
-from ..._value.selection import Selection
+from ..._model.tree import is_under, unwrap, walk
+from ..._value.selection import Selection, Value
 from ..._value.validate import is_number
 from .components import is_model_class
 
@@ -168,6 +171,57 @@ class Steered:
     def __call__(self, *args: object, **kwargs: object) -> Any:
         module, steering = self._steered
         return steering.call(module, module, *args, **kwargs)
+
+
+class Share(NamedTuple):
+    """A component that is not bound, as a function, and its part of the call's adapter."""
+
+    function: Functional
+    adapter: Value
+    keys: tuple[str, ...]
+
+
+class Applied(Steered):
+    """The same for a module of such a component. Its methods that get tensors take the adapter."""
+
+    def __init__(self, share: Share, module: nn.Module, steering: Steering, path: str = "") -> None:
+        vars(self).update(_steered=(module, steering), _share=share, _path=path)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(vars(self)["_steered"][0], name)
+        if name == "forward" or (isinstance(value, MethodType) and not hasattr(nn.Module, name)):
+            return update_wrapper(partial(self._run, name), value)
+        return self._inner(value)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self._steered[0][index]
+        return [*map(self._inner, found)] if isinstance(index, slice) else self._inner(found)
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        return self._run("__call__", *args, **kwargs)
+
+    def _inner(self, value: object) -> Any:
+        """A stand-in for a module inside the component, if it leads to an adapted layer."""
+        share: Share = self._share
+        modules = walk(share.function.model) if isinstance(value, nn.Module) else ()
+        for path, module in modules:
+            if module is value and any(is_under(key, path) for key in share.keys):
+                return Applied(share, module, self._steered[1], path)
+        return value
+
+    def _run(self, name: str, /, *args: object, **kwargs: object) -> Any:
+        (module, steering), (function, adapter, _) = self._steered, self._share
+        if name != "__call__" and main_input(args, kwargs) is None:
+            return self._inner(getattr(module, name)(*args, **kwargs))
+        if not self._path and name in ("__call__", "generate"):
+            method = function if name == "__call__" else function.generate
+            return steering.call(partial(method, adapter), module, *args, **kwargs)
+
+        def apply(*args: object, enabled: bool | Tensor, **kwargs: object) -> Any:
+            method = partial(method_at, self._path, name)
+            return function._apply_adapter(adapter, enabled, method, args, kwargs)
+
+        return steering.call(apply, module, *args, **kwargs)
 
 
 def _by_row(values: Tensor, repeats: int, batch: Tensor | None) -> Tensor:

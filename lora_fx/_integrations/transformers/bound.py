@@ -23,6 +23,7 @@ from ..._value.adapter import as_adapter
 from ..hub import CARD
 from ..mixins import Mixin, write_resume_file
 from .checkpoints import INDEX, PICKLED, WHOLE
+from .pipelines import follow_pipelines
 
 # Trainer resumes a model that is not a PeftModel only from a file named `WHOLE`. This tells such a
 # file of ours from a model's weights.
@@ -44,6 +45,13 @@ class Pretrained(Mixin):
     """Mixed into the class of a bound transformers model."""
 
     _hf_peft_config_loaded = _HasAdapter()
+
+    @property
+    def device(self) -> Any:
+        """A pipeline reads this when it is made, and has no other dealings with its model."""
+        if not torch.compiler.is_compiling() and self._lora_fx_binding.selection is not None:
+            follow_pipelines()
+        return super().device  # type: ignore[misc]
 
     def save_pretrained(
         self,

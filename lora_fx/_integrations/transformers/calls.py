@@ -1,22 +1,35 @@
 """How a transformers model is called: its arguments, and each step of its `generate`."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
-from ..._call.conventions import CallConvention, Kwargs, Method
+from ..._call.conventions import Args, CallConvention, Kwargs, Method, Splitters
 from ..._call.layer import Layer
 from ..._errors import RowError, UnsupportedError
-from ..._model.tree import is_a, unwrap
+from ..._libraries import first, require_names
+from ..._model.references import SCALARS
+from ..._model.tree import Modules, is_a, unwrap
+from ..._routing.joining import Outputs
+from ..._routing.route import Route
+from ..._routing.spans import RowsLost
 from ..._routing.steps import Steps
 from ..._torch.constant import class_constant
 from ..._value.selection import Selection
 from .experts import experts_layer_class
+from .rows import is_stock
+from .towers import KINDS, placeholder, tower_splitters
 
 _MAIN_INPUTS = ("inputs_embeds", "input_ids", "inputs", "pixel_values", "input_features")
 _PREPARE = "prepare_inputs_for_generation"
+_EXPAND = "_expand_inputs_for_generation"
+# The outputs that cannot be put together from a run for each adapter, and come back as None.
+_OF_MEDIA = re.compile("(image|video|audio|vision|qformer)_(outputs|hidden_states)")
+_CACHES = re.compile("cache|cache_params|past_key_values")
 
 
 @class_constant
@@ -70,15 +83,74 @@ class TransformersCalls(CallConvention):
 
         return _PREPARE, prepared
 
-    def follow_rows(self, model: Any, report: Callable[[int], None]) -> tuple[str, Method] | None:
+    def follow_rows(self, model: Any, route: Route) -> dict[str, Method]:
+        """A `generate` of a model's own may drop rows, as Whisper's does, or double the batch."""
         if not is_a(model, "transformers", "GenerationMixin"):
-            return None
-        prepare: Method = getattr(model, _PREPARE)
+            return {}
+        require_names("transformers", "generate with an adapter for each row", model, _EXPAND)
+        assert route.extent is not None
+        prepare, expand, rows = getattr(model, _PREPARE), getattr(model, _EXPAND), len(route.extent)
+        loops = 0
+
+        def require(is_in_step: bool) -> None:
+            if not is_in_step:
+                raise RowsLost(f"{type(model).__name__}.generate drops or repeats rows", "")
+
+        @functools.wraps(expand)
+        def expanded(*args: object, **kwargs: Any) -> object:
+            nonlocal loops
+            loops, route.beams = loops + 1, kwargs.get("expand_size", 1)
+            ids = kwargs.get("input_ids")
+            require(loops == 1 and (ids is None or len(ids) == rows))
+            return expand(*args, **kwargs)
 
         @functools.wraps(prepare)
         def prepared(*args: object, **kwargs: object) -> object:
-            if isinstance(sequence := args[0] if args else kwargs.get("input_ids"), Tensor):
-                report(len(sequence))
-            return prepare(*args, **kwargs)
+            inputs = prepare(*args, **kwargs)
+            x = inputs.get("decoder_input_ids")
+            x = self.main_input(inputs) if x is None else x
+            require(x is None or len(x) == rows * route.beams)
+            return inputs
 
-        return _PREPARE, prepared
+        return {_EXPAND: expanded, _PREPARE: prepared}
+
+    def splitters(self, modules: Modules) -> Splitters:
+        return tower_splitters(modules)
+
+    def outputs(
+        self, model: Any, inputs: tuple[Args, Kwargs] | None, rows: int, generating: bool
+    ) -> Outputs | None:
+        if not is_stock(model):
+            return None
+        if inputs is None:
+            return Outputs(is_known=True)
+        args, kwargs = inputs
+        for value in (*args, *kwargs.values()):
+            if is_a(value, "transformers", "Cache") or is_a(value, "transformers", "BaseStreamer"):
+                raise RowError(f"the runs would share the {type(value).__name__}")
+        has_media = hasattr(model.config, "text_config") or any(
+            placeholder(model.config, kind) is not None for kind in KINDS
+        )
+        given = [*args, *[value for name, value in kwargs.items() if name != "generation_config"]]
+        is_cut = not has_media and all(_can_cut(value, rows) for value in given)
+        if not generating:
+            return Outputs(True, is_cut, is_left_out=_OF_MEDIA.match if has_media else None)
+        configs = (kwargs.get("generation_config"), model.generation_config)
+
+        def setting(name: str) -> Any:
+            return first([kwargs.get(name), *[getattr(config, name, None) for config in configs]])
+
+        pad = first(map(setting, ("pad_token_id", "eos_token_id")))
+        pad = 0 if pad is None else int(torch.as_tensor(pad).flatten()[0])
+        padding = {"output": pad, "sequences": pad, "beam_indices": -1, "token_timestamps": 0}
+        is_cut = is_cut and not setting("return_dict_in_generate")  # it numbers the batch's beams
+        return Outputs(True, is_cut, padding=padding, is_left_out=_CACHES.fullmatch)
+
+
+def _can_cut(value: object, rows: int) -> bool:
+    """Whether it is certain that an argument has the rows first, or else has nothing by row."""
+    if isinstance(value, Tensor):
+        return not value.ndim or (value.ndim > 1 and len(value) == rows)
+    if isinstance(value, (list, tuple)):
+        return len(value) != rows and all(type(item) in SCALARS for item in value)
+    return type(value) in SCALARS

@@ -18,6 +18,7 @@ from ..._routing.spans import (
     SCATTERED,
     UNKNOWN,
 )
+from ..._torch.constant import class_constant
 from .origin import as_pretrained, is_pretrained_class
 
 if TYPE_CHECKING:
@@ -26,6 +27,11 @@ if TYPE_CHECKING:
 # transformers is batch first, apart from these families, which put time first in places.
 _TIME_FIRST = re.compile(
     "bridgetower|bros|edgetam|encodec|fsmt|led$|longformer|mask2former|mlcd|oneformer|sam[23]|xlnet"
+)
+# Multimodal families in which a row has exactly one image or sound.
+_ONE_FOR_EACH_ROW = re.compile(
+    "aimv2|align|altclip|blip$|chinese_clip|clap|clip|flava|(mm-)?grounding-dino|groupvit|metaclip"
+    "|omdet|owl|pe_|pix2struct|pp_formulanet|siglip|tipsv2|videoprism|vision-text-dual|xclip"
 )
 # Inputs that are sorted by expert, or are positions and not rows.
 _NO_ROWS = re.compile(
@@ -59,22 +65,29 @@ class _Part(NamedTuple):
 
     config: "PreTrainedConfig"
     family: str
-    tower: bool  # of images or sounds, of which a row may have any number
+    tower: bool  # of images or sounds
     decoder: bool  # of an encoder-decoder, whose tokens are not those of the main input
 
 
 def known_rows(modules: Modules) -> dict[str, str]:
-    return {
-        path: _arrangement(path, isinstance(modules[path], nn.Embedding), part.family, part.tower)
-        for path, part in _parts(modules).items()
-    }
+    found = {}
+    for path, part in _parts(modules).items():
+        module = modules[path]
+        is_tower = part.tower and not (is_stock(module) and _takes_text(type(module)))
+        found[path] = _arrangement(path, isinstance(module, nn.Embedding), part.family, is_tower)
+    return found
+
+
+@class_constant
+def _takes_text(cls: type[nn.Module]) -> bool:
+    return "input_ids" in inspect.signature(cls.forward).parameters
 
 
 def known_tokens(modules: Modules) -> dict[str, str]:
     parts = _parts(modules)
-    heads = [head for p in parts if _is_stock(modules[p]) for head in _heads(p, modules[p])]
+    heads = [head for p in parts if is_stock(modules[p]) for head in _heads(p, modules[p])]
     kept = {path: KEPT_TOKENS for head in heads for path in parts if is_under(path, head)}
-    other = [path for path, part in parts.items() if part.decoder or _OTHER_SEQUENCE.search(path)]
+    other = [p for p, own in parts.items() if own.decoder or own.tower or _OTHER_SEQUENCE.search(p)]
     return kept | dict.fromkeys(other, OTHER_TOKENS)
 
 
@@ -96,12 +109,12 @@ def _parts(modules: Modules) -> dict[str, _Part]:
         above, _, name = path.rpartition(".")
         if path and above in parts:
             parts[path] = _part_below(parts[above], name, module)
-        elif _is_stock(module):
+        elif is_stock(module):
             parts[path] = _whole(module.config)  # type: ignore[arg-type]
     return parts
 
 
-def _is_stock(module: nn.Module) -> bool:
+def is_stock(module: nn.Module) -> bool:
     """Whether this is one of the library's models, with the forward that it came with."""
     is_model = as_pretrained(module) is not None
     return is_model and str(plain_class(module).forward.__module__).startswith("transformers.")
@@ -133,7 +146,8 @@ def _arrangement(path: str, is_embedding: bool, family: str, is_tower: bool) -> 
         return UNKNOWN
     if family in _REPEATED and path.endswith(_REPEATED[family]):
         return UNKNOWN
-    if is_tower or (family in _UNEVEN and _UNEVEN[family].search(path)):
+    is_uneven = is_tower and not _ONE_FOR_EACH_ROW.match(family)
+    if is_uneven or (family in _UNEVEN and _UNEVEN[family].search(path)):
         return SCATTERED
     if _ON_ALL_LAYERS.search(path):
         return UNKNOWN
