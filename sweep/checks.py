@@ -8,7 +8,7 @@ import lora_fx as lx
 from lora_fx.testing import dense_model
 
 from .build import described
-from .inputs import joined
+from .inputs import joined, ragged
 from .outputs import TOLERANCE, WrongResult, differ, distance, require_near, run
 from .subject import shaken
 
@@ -177,6 +177,19 @@ def rows(s):
     _require_rows_as_alone(s, got, len(s.rows), _call)
 
 
+def towers(s):
+    """Rows with two images or clips, none and one, of two sizes where the family allows."""
+    with without_us():
+        batch = ragged(s.model, s.rows)
+    if batch is None:
+        raise NotApplicable("it has no placeholders for images or sounds")
+    with without_us():
+        whole = [run(model, **batch) for model in (s.dense(0), s.model, s.dense(1))]
+        name = next(name for name, y in whole[1].items() if y.ndim > 1 and len(y) == len(whole))
+    expected = {name: torch.stack([outputs[name][row] for row, outputs in enumerate(whole)])}
+    require_near("functional", run(s.forward, _selection(s, len(whole)), **batch), expected)
+
+
 def generate_rows(s):
     """With two beams for each row, if the plain model can search."""
 
@@ -197,7 +210,7 @@ def generate_rows(s):
 def lookalikes(s):
     """Batches with as many rows as some other axis that comes first in a layer's input.
 
-    Time, positions and learned queries can pass for rows only then. A refusal is the usual answer.
+    Time, positions and learned queries can pass for rows only then. A refusal is no fault here.
     """
     with without_us():
         alone = s.input_shapes(s.rows[0])
@@ -228,6 +241,6 @@ def _rows_or_refusal(s, count):
                 raise WrongResult(f"{error}, with adapters on {s.layers[:3]}") from None
 
 
-CHECKS = [on, off, gradients, generate, fullgraph, merge, lookalikes, rows, generate_rows]
+CHECKS = [on, off, gradients, generate, fullgraph, merge, lookalikes, rows, towers, generate_rows]
 # What these refuse, the checks after them would refuse too, so it stays left out.
 NARROWING = (on, rows)

@@ -13,6 +13,7 @@ from .outputs import WrongResult
 from .subject import Subject
 
 PASSES, REFUSED, WRONG, CRASHED, NOT_BUILT = "passes", "refused", "wrong", "crashed", "not built"
+SLOWLY = "passes slowly"  # of one check, which had to run a part once for each adapter
 SKIPPED = "not applicable"  # of one check, and never of an architecture
 
 
@@ -50,8 +51,9 @@ def _attempt(check, subject):
         try:
             if not subject.layers and check in CHECKS:
                 raise NotApplicable("every layer has been refused")
+            subject.forward.plan.warned_apart = False
             check(subject)
-            result = {"outcome": PASSES}
+            result = {"outcome": SLOWLY if subject.forward.plan.warned_apart else PASSES}
         except lx.LoraError as error:
             key = subject.leave_out(error)
             is_linear = key is None or subject.is_linear(key)

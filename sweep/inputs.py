@@ -19,6 +19,33 @@ def joined(rows):
     return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
 
 
+def ragged(model, rows):
+    """A batch whose rows have two images or clips, none and one. None if it has no placeholders."""
+    ids, kind = rows[0].get("input_ids"), "image" if rows[0].keys() & IMAGES else "audio"
+    token = _find(model.config, f"{kind}_token_id", f"{kind}_token_index")
+    if ids is None or token is None or not (count := int((ids == token).sum())):
+        return None
+    items, counts = [dict(row) for row in rows], [count] * ROWS
+    if "image_grid_thw" in rows[0] and count % 2 == 0:  # one image is half as large
+        items[1]["pixel_values"], counts[1] = rows[1]["pixel_values"][:8], count // 2
+        items[1]["image_grid_thw"] = torch.tensor([[1, 2, 4]])
+    ids = _tokens(ROWS * (TOKENS + 2 * count), model.config).view(ROWS, -1)
+    ids[0, 1 : 1 + count] = ids[0, 2 + count : 2 + count + counts[1]] = ids[2, 1 : 1 + count] = (
+        token
+    )
+    text = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    text["mm_token_type_ids"] = (ids == token).long()
+    batch = joined(items)
+    batch |= {name: value for name, value in text.items() if name in batch}
+    if rows[0].get("pixel_values", ids).ndim == 5 and "pixel_attention_mask" in _arguments(
+        model.forward
+    ):
+        tiles = batch["pixel_values"]  # each row has its own, with zeros for those that it lacks
+        batch["pixel_values"] = torch.cat([tiles, tiles[1:2].expand_as(tiles)], 1)
+        batch["pixel_values"][1] = batch["pixel_values"][2, tiles.shape[1] :] = 0
+    return batch
+
+
 def takes_any(model):
     return takes_media(model) or bool({"input_ids", "grid_thw"} & _arguments(model.forward).keys())
 

@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 import transformers
 
-from .examine import CRASHED, NOT_BUILT, PASSES, REFUSED, SKIPPED, WRONG
+from .examine import CRASHED, NOT_BUILT, PASSES, REFUSED, SKIPPED, SLOWLY, WRONG
 
 OUTCOMES = (PASSES, REFUSED, WRONG, CRASHED)
 
@@ -21,7 +21,7 @@ def summary(records):
     for record in records.values():
         for check, result in record.get("checks", {}).items():
             by_check.setdefault(check, Counter())[result["outcome"]] += 1
-    columns = (*OUTCOMES, SKIPPED)
+    columns = (PASSES, SLOWLY, *OUTCOMES[1:], SKIPPED)
     experts, text_only, seconds = (
         sum(record.get(key, 0) for record in records.values())
         for key in ("experts", "text_only", "seconds")
@@ -37,7 +37,17 @@ def summary(records):
 
 
 def full_report(records):
-    return "\n\n".join([summary(records), *_sections(records, (REFUSED, NOT_BUILT, PASSES))]) + "\n"
+    sections = [*_sections(records, (REFUSED,)), _slow(records)]
+    sections += _sections(records, (NOT_BUILT, PASSES))
+    return "\n\n".join([summary(records), *sections]) + "\n"
+
+
+def _slow(records):
+    lines = []
+    for name, record in records.items():
+        slow = [k for k, result in record.get("checks", {}).items() if result["outcome"] == SLOWLY]
+        lines += [f"- `{name}` {', '.join(slow)}"] if slow else []
+    return "\n".join(["## Once for each adapter", "", *lines])
 
 
 def _sections(records, outcomes):

@@ -218,6 +218,7 @@ class Applied(Steered):
             return steering.call(partial(method, adapter), module, *args, **kwargs)
 
         def apply(*args: object, enabled: bool | Tensor, **kwargs: object) -> Any:
+            function.plan.warned = True  # a helper method may well reach no layer
             method = partial(method_at, self._path, name)
             return function._apply_adapter(adapter, enabled, method, args, kwargs)
 

@@ -46,9 +46,16 @@ def test_two_prompts_share_one_negative_string_under_true_guidance(way):
 
 def test_a_part_of_a_component_that_the_pipeline_calls_itself_has_the_adapter():
     pipe = build("sd")
-    adapter = trained(pipe, "fc1", full="final_layer_norm")
-    got = generate(calling(lx.functional(pipe), adapter), clip_skip=1)
-    assert_near(got, generate(dense(pipe, adapter), clip_skip=1))
+    adapter, x, seen = trained(pipe, "fc1"), torch.randn(1, 5, 12), []
+
+    def callback(own, step, timestep, tensors):
+        layers = own.text_encoder.encoder.layers
+        seen.append([layers[0].mlp(x), *[layer.mlp.fc1.forward(x) for layer in layers]])
+        return tensors
+
+    for each in (calling(lx.functional(pipe), adapter), dense(pipe, adapter)):
+        generate(each, callback_on_step_end=callback, num_inference_steps=1)
+    assert_near(*seen)
 
 
 def test_threads_and_an_offloaded_pipeline_get_their_own_images():
@@ -70,12 +77,11 @@ def test_adapters_of_one_layout_share_a_graph():
         assert_near([generate(calling(forward, adapter)) for adapter in adapters], expected)
 
 
-def test_a_change_of_adapter_costs_less_python_than_set_adapters(tmp_path, monkeypatch):
+def test_a_change_of_adapter_costs_less_python_than_set_adapters(tmp_path):
     pipe, theirs = build("flux"), build("flux")
     adapter, forward = trained(pipe), lx.functional(pipe)
     lx.save(adapter, tmp_path)
-    for name in "ab":
-        theirs.load_lora_weights(tmp_path, adapter_name=name)
+    theirs.load_lora_weights(tmp_path, adapter_name="a")
 
     class Idle(type(pipe)):
         def __call__(self, prompt):
@@ -85,11 +91,6 @@ def test_a_change_of_adapter_costs_less_python_than_set_adapters(tmp_path, monke
     forward(trained(pipe, seed=1), "a cat")
     ours = python_calls(lambda: forward(adapter, "a cat"))
     assert ours < python_calls(lambda: theirs.set_adapters("a"))
-    print(
-        ours,
-        python_calls(lambda: theirs.set_adapters("b")),
-        python_calls(lambda: lx.bind(pipe, adapter)),
-    )
 
 
 def test_what_does_not_fit_is_refused():
