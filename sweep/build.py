@@ -34,7 +34,7 @@ def architectures():
 
 
 def described(error):
-    text = " ".join(str(error).split())[:300]
+    text = " ".join(str(error).split())[:500]
     return text if isinstance(error, NotBuilt) else f"{type(error).__name__}: {text}"
 
 
