@@ -32,6 +32,7 @@ from .patterns import first_matches
 from .reading import Json
 from .replaced import ReplacedReader
 from .source import Source, own_entries
+from .vocabulary import fit_vocabulary
 
 
 def load(
@@ -153,6 +154,7 @@ def fitted(
         options = {key: own for key, own in options.items() if names.exists(key)}
     declared = {key: o.trained for key, o in options.items() if o.trained is not None}
 
+    fit_vocabulary(contents, names, config)
     factors = FactorReader(names, config, contents, stored.scales)
     replaced = ReplacedReader(names, config, None if own is None else declared)
     factors.read()

@@ -25,7 +25,7 @@ from .._value.entries import (
 from .._value.origin import joined
 from .._value.selection import Selection
 from .._value.validate import is_number, positive_int
-from .linear import Amounts, as_amounts, require_linear
+from .linear import Amounts, as_amounts, linear_part, require_linear
 from .padding import common_options, first_tensor, gathered, padded, require_alike
 
 
@@ -60,12 +60,12 @@ def scale(
     if isinstance(adapter, Selection):
         if isinstance(s, Mapping):
             raise OptionError("strengths by part are for an adapter: scale it before it is stacked")
-        require_linear(adapter.entries(), "scale")
+        adapter = linear_part(adapter, "scale")
         strength, old = as_amounts(s, "the strength", 2, adapter.tensors[0]), adapter.strength
         strength = strength.clone() if old is None else _times(strength, old)
         check = None if torch.compiler.is_compiling() else adapter.check  # a graph would guard it
-        layout, tensors = adapter.layout, adapter.tensors
-        return Selection(layout, tensors, adapter.ids, strength, adapter.weights, check)
+        layout, tensors, ids = adapter.layout, adapter.tensors, adapter.ids
+        return Selection(layout, tensors, ids, strength, adapter.weights, check, adapter.ended)
     (adapter,) = gathered([adapter])
     if isinstance(s, Mapping):
         return _scaled_by_part(adapter, s)

@@ -25,7 +25,7 @@ from . import refill
 from .gains import Gains
 from .given import only_active, with_slots
 from .ids import Ids, flattened
-from .linear import Amounts, as_amounts, require_linear
+from .linear import Amounts, as_amounts, linear_part
 from .padding import gathered, stacked
 from .sources import STALE, Watch, without_gradient
 
@@ -107,17 +107,9 @@ class Bank:
         positive_int("slots", slots)
         float_dtype("dtype", dtype)
         module = as_module(model)
-        if dtype is None:
-            weights = module.parameters()
-            floats = (p.dtype for p in weights if p.is_floating_point() and p.itemsize > 1)
-            dtype = next(floats, torch.float32)
         template = init(model, targets, rank=rank, generator=torch.Generator(), **parts)
-        entries = untied(template.detach().to(dtype))
-        with torch.inference_mode(False):
-            stored = {path: refill.empty_slots(entry, slots) for path, entry in entries.items()}
-            bank = cls._of_own(stored, template.origin)
-            bank._gains = Gains(unpack(bank._layout, bank._tensors), module)
-        return bank
+        entries = untied(template.detach().to(dtype or base_dtype(module)))
+        return blank(entries, slots, template.origin, module, cls)
 
     def __getstate__(self) -> dict[str, object]:
         left_out = ("_watch", "_pool", "_tensors") if self._sources else ("_pool", "_gains")
@@ -208,7 +200,7 @@ class Bank:
     def mix(self, ids: Ids, weights: Amounts) -> Selection:
         """Add up the weighted updates of k adapters, for the batch, each row or each token.
 
-        A bank with DoRA, replaced tensors or token rows is refused: those are not linear.
+        An adapter with DoRA, replaced tensors or token rows is refused: those are not linear.
 
         Args:
             ids: As for `select`, with a further last axis of k. Ids of shape (k,) go with weights
@@ -224,7 +216,6 @@ class Bank:
             >>> bank.mix(["legal", "medical"], torch.randn(5, 2).softmax(-1)).ids.shape
             torch.Size([5, 2])
         """
-        require_linear(unpack(self._layout, self._tensors), "mix")
         slots = self._ids(ids, (1, 2, 3), "(k,), (rows, k) or (rows, tokens, k)")
         amounts = as_amounts(weights, "weights", 3, self._tensors[0])
         if slots.shape not in (amounts.shape, amounts.shape[-1:]):
@@ -232,7 +223,8 @@ class Bank:
                 f"expected a weight for each id, got ids of shape {tuple(slots.shape)} "
                 f"and weights of shape {tuple(amounts.shape)}"
             )
-        return self._selection(slots.expand(amounts.shape).contiguous(), amounts.clone())
+        selection = self._selection(slots.expand(amounts.shape).contiguous(), amounts.clone())
+        return linear_part(selection, "mix")
 
     def _ids(self, ids: Ids, axes: tuple[int, ...], shapes: str) -> Tensor:
         if not isinstance(ids, Tensor):
@@ -351,6 +343,22 @@ class Bank:
             with _NAMES:
                 self._names[:] = [None if other == name else other for other in self._names]
                 self._names[index], self._held[index] = name, filling.held
+
+
+def base_dtype(model: nn.Module) -> torch.dtype:
+    floats = (p.dtype for p in model.parameters() if p.is_floating_point() and p.itemsize > 1)
+    return next(floats, torch.float32)
+
+
+def blank(
+    like: Mapping[str, Entry], slots: int, origin: Origin, model: nn.Module, cls: type[Bank] = Bank
+) -> Bank:
+    """A serving bank whose empty slots each have room for these entries."""
+    with torch.inference_mode(False):
+        stored = {path: refill.empty_slots(entry, slots) for path, entry in like.items()}
+        bank = cls._of_own(stored, origin)
+        bank._gains = Gains(unpack(bank._layout, bank._tensors), model)
+    return bank
 
 
 def _bank(adapters: Sequence[Adapter]) -> Bank:

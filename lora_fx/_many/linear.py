@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from .._errors import OptionError, UnsupportedError, listing
-from .._value.entries import Entry, Factors, untied
+from .._torch.tensors import assert_in_graph, is_transformed
+from .._value.entries import Entry, Factors, Tokens, pack, untied
+from .._value.selection import Selection
 from .._value.validate import is_number
 
 Amounts = float | Tensor | Sequence["Amounts"]
@@ -25,6 +27,37 @@ def require_linear(entries: Mapping[str, Entry], verb: str) -> dict[str, Factors
         way_out = "Build an lx.Adapter of the other entries, or lx.merge this one first."
         raise UnsupportedError(listing(f"there is no exact way to {verb} these", found, way_out))
     return factors
+
+
+def linear_part(selection: Selection, verb: str) -> Selection:
+    """The selection without the bank's room for other parts, if no chosen slot makes use of it."""
+    entries, ids = selection.entries(), selection.ids
+    factors = {p: e for p, e in entries.items() if isinstance(e, Factors)}
+    others = [e for p, e in entries.items() if p not in factors or factors[p].magnitude is not None]
+    if not others:
+        return selection
+    if ids is None or not factors or any(getattr(e, "active", True) is None for e in others):
+        require_linear(entries, verb)
+    assert ids is not None
+
+    def require_unused() -> None:
+        used = [(e.ids >= 0).any(-1) if isinstance(e, Tokens) else e[-1] for e in others]
+        flags = torch.stack([flag.to(ids.device) for flag in used if isinstance(flag, Tensor)])
+        chosen = (flags.any(0)[ids.clamp(min=0).reshape(-1)] & (ids.reshape(-1) >= 0)).any()
+        if is_transformed():
+            assert_in_graph(~chosen, f"lora_fx: there is no exact way to {verb} a chosen adapter")
+        elif chosen:
+            require_linear(entries, verb)
+
+    def check() -> None:  # a slot may have been refilled since
+        selection.require_fresh()
+        require_unused()
+
+    require_unused()
+    layout, tensors = pack({p: f._replace(magnitude=None, active=None) for p, f in factors.items()})
+    later = None if torch.compiler.is_compiling() else check
+    strength, weights = selection.strength, selection.weights
+    return Selection(layout, tensors, ids, strength, weights, later, selection.ended)
 
 
 def as_amounts(values: object, what: str, axes: int, like: Tensor) -> Tensor:

@@ -5,29 +5,27 @@ load that is slow or fails holds no slot and evicts nothing, and no two leases h
 what both need. One lock guards the books; loads and writes run outside it, on other threads.
 """
 
+import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
-from .._distributed.gather import is_distributed
 from .._errors import MismatchError, OptionError, RowError, UnsupportedError
-from .._value.adapter import Adapter, as_adapter, assemble
-from .._value.transfer import on_host
-from .._value.validate import is_number
+from .._model.pipelines import as_module
+from .._value.adapter import Adapter
+from .._value.validate import is_number, positive_int
+from . import forks
+from .algebra import combine
 from .bank import Bank
+from .folder import Folder
 from .ids import Ids, flattened
-from .lease import Lease, LeaseTimeoutError
+from .lease import Lease, LeaseTimeoutError, Waker
+from .mixture import Mixture, members
+from .report import PoolReport, PoolStats
 from .residents import Residents, Version
-
-
-class PoolStats(NamedTuple):
-    """Counts since the pool was made. Each adapter of a granted lease is a hit or a load."""
-
-    hits: int  # it had a slot already
-    loads: int  # it was written into a slot
-    evictions: int  # loads that took the slot of another adapter
+from .room import GrowingRoom, Room
+from .supply import Source, Supply, version_of
 
 
 class Pool:
@@ -48,39 +46,69 @@ class Pool:
         PoolStats(hits=0, loads=2, evictions=0)
     """
 
-    def __init__(
-        self, bank: Bank, source: Mapping[str, Adapter] | Callable[[str], Adapter]
-    ) -> None:
+    def __init__(self, bank: Bank, source: Source) -> None:
         if not isinstance(bank, Bank):
             raise OptionError(f"expected a bank from Bank.empty, got {type(bank).__name__}")
-        if isinstance(source, Adapter) or not (isinstance(source, Mapping) or callable(source)):
-            raise OptionError(
-                "the source must be a mapping or a function from names to adapters, "
-                f"got {type(source).__name__}"
-            )
+        self._supply = Supply(source)
         earlier = bank._pool and bank._pool()
         if isinstance(earlier, Pool):
             earlier._retire()
         bank._require_writable()
         bank._pool = weakref.ref(self)
         self._retired = False
-        self.bank, self._source = bank, source
+        self._room = Room(bank)
         self._changed = threading.Condition()
         self._queue: dict[Lease, None] = {}  # in order of arrival
         self._awaited: dict[str, set[Lease]] = {}  # the same leases, by the names that they need
-        self._loading: set[str] = set()
+        self._loading: dict[str, threading.Thread] = {}  # any other's load is out of date
         self._in_blocks: set[Lease] = set()  # those that a `with` block holds
         self._nested: dict[Lease, list[Lease]] = {}  # queued ones whose thread holds such leases
         self._residents = Residents(len(bank), self._awaited)
         self._writer = ThreadPoolExecutor(1, "lora_fx-refill")
         self._hits = self._loads = 0
-        self._to_wake: weakref.WeakSet[threading.Event] = weakref.WeakSet()
+        self._to_wake: weakref.WeakSet[Waker] = weakref.WeakSet()
         # By model: what a server that draws on this pool was made for, and the server itself.
         self._kept: weakref.WeakKeyDictionary[object, tuple[object, object]]
         self._kept = weakref.WeakKeyDictionary()
+        forks.POOLS.add(self)
+
+    @classmethod
+    def from_folder(cls, model: object, folder: str | os.PathLike[str], *, slots: int) -> "Pool":
+        """A pool of a folder's adapters, each by its subfolder's name. It loads none of them yet.
+
+        It sizes its bank from the files' headers, and serves whatever `lx.load` opens for the
+        model. A subfolder that is added, replaced or deleted takes effect at the next lease.
+
+        Args:
+            model: The base, or a pipeline.
+            folder: It has a subfolder for each adapter. A name that starts with a dot is left out.
+            slots: How many adapters are ready at once.
+
+        Example:
+            >>> model = nn.Sequential(nn.Linear(4, 3)).requires_grad_(False)
+            >>> lx.save(lx.init(model, dora=True), "adapters/legal")
+            >>> with lx.Pool.from_folder(model, "adapters", slots=8).lease("legal") as selection:
+            ...     y = lx.functional(model)(selection, torch.ones(3, 4))
+        """
+        source = Folder(module := as_module(model), folder)
+        room = GrowingRoom(module, positive_int("slots", slots), source.headers())
+        pool = cls(room.bank, source)
+        pool._room = room
+        return pool
 
     def __repr__(self) -> str:
         return f"Pool({len(self.bank)} slots, {len(self._queue)} leases waiting, {self.stats})"
+
+    @property
+    def bank(self) -> Bank:
+        """The bank. That of a folder's pool is replaced when it grows, so do not keep it."""
+        return self._room.bank
+
+    def report(self) -> PoolReport:
+        """What is loaded, and how many bytes each adapter and the bank take."""
+        with self._changed:
+            loaded = [version.describe() for version in self._residents.versions()]
+        return PoolReport(len(self.bank), sum(t.nbytes for t in self.bank._tensors), loaded)
 
     @property
     def stats(self) -> PoolStats:
@@ -97,7 +125,7 @@ class Pool:
                 lease raises an error that is both a `LoraError` and a `TimeoutError`.
 
         Returns:
-            A lease, to use in a `with` block or to poll and release.
+            A lease, to use in a `with` or `async with` block, or to poll and release.
 
         Example:
             >>> layer = nn.Linear(4, 3).requires_grad_(False)
@@ -121,6 +149,8 @@ class Pool:
         if not lease._names:  # the base needs no slot, so it never queues
             lease._versions = []
             return lease
+        for name in lease._names:
+            self._refresh(name)
         with self._changed:
             if self._retired:
                 raise UnsupportedError("a newer pool has taken over this one's bank: use that pool")
@@ -143,17 +173,35 @@ class Pool:
             name: A name of the source's, or a new one.
             adapter: Its values are copied, so it may go on training.
         """
-        if not isinstance(name, str):
-            raise OptionError(f"a name must be a string, got {name!r:.200}")
-        version = self._version(name, adapter, permanent=True)
+        version = self._version(_checked(name), adapter)
+        version.permanent = True
         with self._changed:
-            self._residents.newest[name] = version
-            self._advance()
+            self._replace(name, version)
 
-    def _wake_on_change(self, event: threading.Event) -> None:
-        """Set the event whenever a lease may have become ready or failed."""
+    def remove(self, name: str) -> None:
+        """Forget the loaded or updated version, if there is one.
+
+        Leases that hold it finish on it. Those that are waiting, and later ones, ask the source.
+
+        Args:
+            name: The adapter's name.
+        """
         with self._changed:
-            self._to_wake.add(event)
+            self._replace(_checked(name), None)
+
+    def _refresh(self, name: str) -> None:
+        """Forget what was loaded from files that have changed since."""
+        for member in members(name):
+            stamp = self._supply.stamp(member)
+            with self._changed:
+                old = self._residents.newest.get(member)
+                if self._supply.is_new(member, stamp) and not (old and old.permanent):
+                    self._replace(member, None, has_left=not stamp)
+
+    def _wake_on_change(self, waker: Waker) -> None:
+        """Set it whenever a lease may have become ready or failed."""
+        with self._changed:
+            self._to_wake.add(waker)
 
     def _retire(self) -> None:
         """Leave the bank to a new pool, unless a lease still needs it."""
@@ -161,44 +209,41 @@ class Pool:
             if not self._queue and self._residents.is_idle():
                 self._retired, self.bank._pool = True, None
 
-    def _version(self, name: str, adapter: Adapter, permanent: bool) -> Version:
-        if any(map(is_distributed, as_adapter(adapter).tensors)):
-            raise UnsupportedError(
-                f"{name!r:.200} is distributed: give the pool lx.gather(adapter)"
-            )
-        pairs = zip(on_host(adapter.tensors), adapter.tensors, strict=True)
-        tensors = [host.clone() if host.device == given.device else host for host, given in pairs]
-        copy = assemble(adapter.layout, tensors, adapter.origin)
-        is_finite = all(tensor.float().isfinite().all() for tensor in tensors)
+    def _version(self, name: str, adapter: Adapter) -> Version:
+        version = version_of(name, adapter)
         try:
-            return Version(name, self.bank._filling(copy), copy.fingerprint(), is_finite, permanent)
+            self._room.admit(name, version.adapter)
         except MismatchError as error:
             raise MismatchError(f"{name!r:.200}: {error}") from None
+        return version
 
-    def _fetch(self, name: str) -> Adapter:
-        if not isinstance(self._source, Mapping):
-            return self._source(name)
-        try:
-            return self._source[name]
-        except KeyError as error:  # no suggestions: the other names may be other tenants'
-            raise RowError(f"the pool's source has no adapter named {name!r:.200}") from error
+    def _fetch(self, name: str) -> Version:
+        if isinstance(name, Mixture):
+            parts = [self._residents.newest.get(n) or self._fetch(n) for n in name.weights]
+            weights = list(name.weights.values())
+            return self._version(name, combine([part.adapter for part in parts], weights))
+        version = self._version(name, given := self._supply.fetch(name))
+        with self._changed:
+            self._supply.require_unchanged(version, given)
+        return version
 
     def _load(self, name: str) -> None:
         """Runs on a thread of its own, so that no number of slow loads holds up a quick one."""
         outcome: Version | BaseException
         try:
-            outcome = self._version(name, self._fetch(name), permanent=False)
+            outcome = self._fetch(name)
         except BaseException as error:  # it is raised in the threads that wait for it
             outcome = error
         with self._changed:
-            self._finish_load(name, outcome)
-            self._advance()
+            if self._loading.get(name) is threading.current_thread():
+                self._finish_load(name, outcome)
+                self._advance()
 
     def _write(self, version: Version, slot: int) -> None:
         """Runs on the writer's thread."""
         failure = None
         try:
-            self.bank._write(slot, version.filling, version.name)
+            version.own = self._room.write(slot, version.name, version.adapter)
         except BaseException as error:  # such as a device that is out of memory
             failure = error
         with self._changed:
@@ -207,17 +252,48 @@ class Pool:
 
     # The methods below are called with the lock held.
 
+    def _replace(self, name: str, version: Version | None, has_left: bool = True) -> None:
+        """Drop all that holds the name's old values, which includes mixtures and loads."""
+        newest = self._residents.newest
+        outdated = [key for key in {*newest, *self._loading} if name in members(key)]
+        for key in outdated:
+            newest.pop(key, None)
+            self._loading.pop(key, None)
+        self._supply.forget(name)
+        if version is not None:
+            newest[name] = version
+        elif has_left:
+            self._room.forget(name)
+        for key in outdated:
+            if key in self._awaited and key not in newest:
+                self._start_load(key)
+        self._advance()
+
+    def _after_fork(self) -> None:
+        """In the child, which has only the thread that forked. The others' leases never end."""
+        self._writer = ThreadPoolExecutor(1, "lora_fx-refill")
+        self._loading.clear()
+        self._to_wake.clear()
+        ended = UnsupportedError("the process has forked since the lease was taken: take a new one")
+        for lease in list(self._queue):
+            self._end(lease, ended)
+        for version in self._residents.versions():
+            if version.writing:
+                self._finish_write(version, ended)
+            for lease in [each for each in version.holders if each._maker != threading.get_ident()]:
+                self._end(lease, ended)
+
     def _start_load(self, name: str) -> None:
-        self._loading.add(name)
+        self._loading[name] = threading.Thread(
+            None, self._load, "lora_fx-load", [name], daemon=True
+        )
         try:
-            threading.Thread(None, self._load, "lora_fx-load", [name], daemon=True).start()
+            self._loading[name].start()
         except RuntimeError as error:  # the process may have no more threads
             self._finish_load(name, error)
 
     def _finish_load(self, name: str, outcome: Version | BaseException) -> None:
-        self._loading.discard(name)
-        if name in self._residents.newest:  # an update came first
-            return
+        del self._loading[name]
         if isinstance(outcome, Version):
             self._residents.newest[name] = outcome
             self._residents.forget_if_unused(name)
@@ -245,9 +321,11 @@ class Pool:
                 self._expire(lease)
             else:
                 break  # nobody passes it, or a popular adapter could keep it out for ever
+        for slot in self._residents.drop_outdated():
+            self.bank._names[slot] = None
         self._changed.notify_all()
-        for event in self._to_wake:
-            event.set()
+        for waker in self._to_wake:
+            waker.set()
 
     def _is_loaded(self, lease: Lease) -> bool:
         return all(name in self._residents.newest for name in lease._names)
@@ -288,6 +366,7 @@ class Pool:
             version.holders.remove(lease)
         self._in_blocks.discard(lease)
         lease._error, lease._versions = reason, None
+        lease._ended.append(True)
 
     def _expire(self, lease: Lease) -> None:
         loading = [name for name in lease._names if name not in self._residents.newest]
@@ -300,9 +379,9 @@ class Pool:
         message = f"the lease of {lease._names!r:.200} timed out after {lease._timeout} s; {cause}"
         self._end(lease, LeaseTimeoutError(message))
 
-    def _untangle(self, lease: Lease) -> bool:
-        """Deal with a thread that waits inside another lease's `with`. True if anything changed."""
-        outer = [o for o in self._in_blocks if o._names and o._thread == threading.get_ident()]
+    def _untangle(self, lease: Lease, waiter: Hashable) -> bool:
+        """Deal with a thread or task that waits inside another lease's block. True on a change."""
+        outer = [o for o in self._in_blocks if o._names and waiter in o._users]
         if not outer or lease not in self._queue:
             return False
         if lease not in self._nested:
@@ -320,8 +399,15 @@ class Pool:
             return False
         message = (
             f"the lease of {lease._names!r:.200} would wait for ever: it is inside the `with` "
-            "block of a lease whose slots it needs. Name all of the adapters in one lease"
+            "block of a lease whose slots it needs. Name all of the adapters in one lease, or "
+            "in asyncio tasks use `async with`"
         )
         self._end(lease, UnsupportedError(message))
         self._advance()
         return True
+
+
+def _checked(name: object) -> str:
+    if not isinstance(name, str):
+        raise OptionError(f"a name must be a string, got {name!r:.200}")
+    return name

@@ -99,6 +99,12 @@ def prepare(stored: Mapping[str, Entry], entries: Mapping[str, Entry]) -> Fillin
     return Filling(values, held(entries) or None)
 
 
+def fits(stored: Mapping[str, Entry], entries: Mapping[str, Entry]) -> bool:
+    return entries.keys() <= stored.keys() and not any(
+        _no_room(map_tensors(lambda t: t[0], stored[path]), e) for path, e in entries.items()
+    )
+
+
 def _has_less_range(dtype: torch.dtype, other: torch.dtype) -> bool:
     """Whether `dtype` has fewer exponents, as float16 has than float32, and bfloat16 has not."""
     floats = dtype.is_floating_point and other.is_floating_point

@@ -5,7 +5,9 @@ from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 from typing import Any
 
-from .refill import Filling
+from .._value.adapter import Adapter
+from .bank import Bank
+from .report import Loaded
 
 
 @dataclass(eq=False)
@@ -13,14 +15,20 @@ class Version:
     """One set of values for a name. They stay in host memory, so an eviction loses nothing."""
 
     name: str
-    filling: Filling
+    adapter: Adapter
     fingerprint: str
     is_finite: bool
-    permanent: bool  # it came from `update`, so the source cannot give it again
+    permanent: bool = False  # it came from `update`, so the source cannot give it again
     slot: int | None = None
+    own: Bank | None = None  # while it has a slot, but is kept apart from the pool's bank
     writing: bool = False  # the slot is its own, but does not hold its values yet
     holders: set[Any] = field(default_factory=set)  # the leases that hold it
     last_used: int = 0
+
+    def describe(self) -> Loaded:
+        stores = self.adapter.tensors, () if self.own is None else self.own._tensors
+        host, apart = [sum(tensor.nbytes for tensor in tensors) for tensors in stores]
+        return Loaded(self.name, self.fingerprint, self.slot, len(self.holders), host, apart)
 
 
 class Residents:
@@ -44,6 +52,18 @@ class Residents:
 
     def _is_newest(self, version: Version) -> bool:
         return self.newest.get(version.name) is version
+
+    def versions(self) -> list[Version]:
+        return list(dict.fromkeys([*filter(None, self._slots), *self.newest.values()]))
+
+    def drop_outdated(self) -> list[int]:
+        """Empty the slots of the versions that no lease holds or can get, and return them."""
+        dropped = []
+        for slot, old in enumerate(self._slots):
+            if old and not (old.holders or old.writing or self._is_newest(old)):
+                self.vacate(old)
+                dropped.append(slot)
+        return dropped
 
     def is_idle(self) -> bool:
         return not any(version and (version.holders or version.writing) for version in self._slots)
@@ -79,7 +99,7 @@ class Residents:
     def vacate(self, version: Version) -> None:
         assert version.slot is not None
         self._slots[version.slot] = None
-        version.slot = None
+        version.slot = version.own = None
         self.forget_if_unused(version.name)
 
     def forget_if_unused(self, name: str) -> None:

@@ -7,15 +7,20 @@ adapter cannot keep its slot from others for ever.
 
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from .._errors import printable
+from torch import Tensor
+
+from .._errors import MismatchError, printable
+from .bank import Bank
 from .lease import Lease
 from .pool import Pool
 
 # A waiting lease keeps its adapter in host memory. So only this many more than the bank has slots
 # are taken ahead, however long the queue of requests is.
 _AHEAD = 32
+
+Sampler = Callable[[Tensor], Tensor]  # from the logits of a request's next token to that token
 
 
 class Claim:
@@ -26,7 +31,9 @@ class Claim:
         self.lease: Lease | None = None
         self.slot: int | None = -1 if name is None else None
         self.fingerprint = ""
+        self.own: Bank | None = None  # if the pool keeps the adapter apart from its bank
         self.failure: str | None = None
+        self.exception: BaseException | None = None
 
 
 class Ticket:
@@ -34,9 +41,17 @@ class Ticket:
 
     def __init__(self, claim: Claim) -> None:
         self.claim = claim
+        self.sampler: Sampler | None = None
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Ticket":
         return self
+
+
+def refused(error: Exception) -> Ticket:
+    """A ticket for a request that has failed already."""
+    claim = Claim(None)
+    claim.slot, claim.failure, claim.exception = None, str(error), error
+    return Ticket(claim)
 
 
 class Tickets:
@@ -57,6 +72,7 @@ class Tickets:
         """A ticket for one request. Pass it to `hand_over` or to `give_back`."""
         if name is None:
             return Ticket(Claim(None))
+        self._pool._refresh(name)  # it may join a claim whose files have been replaced since
         with self._lock:
             claim = self._joinable.get(name)
             if claim is None or not _is_waiting(claim):
@@ -114,11 +130,13 @@ class Tickets:
             (version,) = versions
             if version.is_finite:
                 del self._pending[claim]
-                claim.fingerprint, claim.slot = version.fingerprint, version.slot
-            else:  # sampling from its logits would raise, and end every request of the batch
-                self._fail(claim, ValueError("it holds a NaN or an infinity"))
+                claim.fingerprint, claim.own = version.fingerprint, version.own
+                claim.slot = version.slot
+            else:
+                self._fail(claim, MismatchError("it holds a NaN or an infinity"))
 
     def _fail(self, claim: Claim, error: BaseException) -> None:
+        claim.exception = error
         cause = printable(f"{type(error).__name__}: {error!s:.2000}")
         self._end(claim, f"cannot serve the adapter {claim.name!r:.200}: {cause}")
 

@@ -1,16 +1,21 @@
 """`Selection`: stacked adapters, and which of them each row or token of a batch takes."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from .._errors import OptionError
+from .._errors import OptionError, UnsupportedError
 from .._torch.tensors import pytree
 from .adapter import Adapter
 from .entries import Entry, Layout, unpack
 from .leaves import deep_copy
+
+RELEASED = (
+    "the lease has been released, so its slots may hold other adapters by now: "
+    "use its selection only inside the `with` block, or take a new lease"
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,6 +31,7 @@ class Selection:
         weights: Only in a mixture, where `ids` and `weights` have one shape, with a further last
             axis over the adapters that are mixed.
         check: What `require_fresh` calls. It is no part of the pytree, a copy or a pickle.
+        ended: A pool's lease adds an item to it when it ends. It is no part of those either.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 3)).requires_grad_(False)
@@ -40,6 +46,7 @@ class Selection:
     strength: Tensor | None = None
     weights: Tensor | None = None
     check: Callable[[], None] | None = None
+    ended: list[bool] = field(default_factory=list)  # a graph guards on its length
 
     def entries(self) -> dict[str, Entry]:
         """The stacked entries, by path."""
@@ -48,13 +55,18 @@ class Selection:
     def require_fresh(self) -> None:
         """Raise if an adapter has changed since `lx.stack` copied it, or a pool's lease has ended.
 
-        Under `torch.compile` it reads nothing, so that all selections of a layout share a graph.
+        Under `torch.compile` it sees only the second, so that selections of a layout share a graph.
         """
         if not torch.compiler.is_compiling() and self.check is not None:
             self.check()
+        if self.ended:
+            raise UnsupportedError(RELEASED)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "check": None}
+        return {**vars(self), "check": None, "ended": []}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, ended=[])  # earlier releases pickled none
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Selection":
         leaves, context = _flatten(self)

@@ -34,6 +34,31 @@ def trained_with_peft(model, **options):
     return wrapped.eval()
 
 
+QV = ["q_proj", "v_proj"]
+KINDS = {
+    "plain": {"target_modules": "all-linear"},
+    "rank 2": {"target_modules": "all-linear", "r": 2, "use_rslora": True, "lora_dropout": 0.1},
+    "rank 64": {"target_modules": "all-linear", "r": 64},
+    "q and v": {"target_modules": QV, "r": 5},
+    "dora": {"target_modules": "all-linear", "use_dora": True},
+    "lora_bias": {"target_modules": QV, "lora_bias": True},
+    "biases": {"target_modules": QV, "bias": "all"},
+    "norms": {"target_modules": QV, "modules_to_save": ["norm"]},
+    "token rows": {"target_modules": QV, "trainable_token_indices": [5, 7]},
+    "embedding": {"target_modules": QV, "modules_to_save": ["embed_tokens"]},
+    "head": {"target_modules": QV, "modules_to_save": ["lm_head"]},
+    "factors on tables": {"target_modules": ["embed_tokens", "lm_head"]},
+}
+
+
+def folder_of_kinds(model, folder):
+    """Saves an adapter of each kind, and returns its PEFT model by name."""
+    wrapped = {name: trained_with_peft(model, **options) for name, options in KINDS.items()}
+    for name, each in wrapped.items():
+        each.save_pretrained(folder / name, save_embedding_layers=False)
+    return wrapped
+
+
 def peft_gradients(wrapped, output):
     """PEFT's gradients, under the names that its files have."""
     probe_loss(output).backward()

@@ -1,5 +1,7 @@
 """More adapters than slots. Adapter number n adds n to the output, so a mix-up shows."""
 
+import asyncio
+import multiprocessing
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -193,6 +195,109 @@ def test_a_lease_is_released_from_any_thread_and_then_refuses_its_selection():
     with pytest.raises(ZeroDivisionError), pool.lease("2"):
         1 / 0  # noqa: B018
     assert served(pool, "3") == [3]
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_call_refuses_a_released_lease(fullgraph):
+    pool = make(1, {"p": P(), "q": Q()})
+    forward = torch.compile(FORWARD, backend="aot_eager", fullgraph=fullgraph)
+    with max_graphs(1):
+        with pool.lease(["p"]) as old:
+            assert values(forward(old, one())) == [3]
+            doubled = lx.scale(old, 2)
+        assert values(forward(pool.bank.select([0]), one())) == [3]
+    with pool.lease(["q"]) as new:
+        for stale in (old, doubled):
+            with pytest.raises(RuntimeError if fullgraph else lx.LoraError, match="released"):
+                forward(stale, one())
+        with max_graphs(0):
+            assert values(forward(new, one())) == [7]
+
+
+def test_a_removed_adapter_is_asked_of_the_source_again():
+    source = {"q": Q()}
+    pool = make(2, source)
+    pool.update("p", P())
+    pool.update("q", P())
+    old = held(pool, ["p"])
+    for name in ("p", "q", "never there"):
+        pool.remove(name)
+    with pytest.raises(lx.RowError, match="no adapter named"):
+        served(pool, "p")
+    assert (added(old.wait()), served(pool, "q")) == ([2], [6])
+    old.release()
+    assert [each.name for each in pool.report().loaded] == ["q"]
+    assert pool.bank.names == [None, "q"]
+
+
+def test_a_removal_outdates_a_load_that_began_before_it():
+    versions, gate = iter([P(), Q()]), threading.Event()
+    started = threading.Event()
+
+    def source(name):
+        adapter, is_first = next(versions), not started.is_set()
+        started.set()
+        assert not is_first or gate.wait(PATIENCE)
+        return adapter
+
+    lease = (pool := make(1, source)).lease(["1"], PATIENCE)
+    assert started.wait(PATIENCE)
+    pool.remove("1")
+    gate.set()
+    assert added(lease.wait()) == [6]
+
+
+def test_an_adapter_in_training_is_served_in_one_version_or_not_at_all():
+    p = P()
+    pool = make(1, {"p": p, "q": Q()})
+    assert served(pool, "p") == [2]
+    p["0"].b.data += 1
+    assert (served(pool, "p"), served(pool, "q")) == ([2], [6])
+    with pytest.raises(lx.MismatchError, match="pool.update"):
+        served(pool, "p")
+    pool.remove("p")
+    assert served(pool, "p") == [3]
+
+
+def test_asyncio_tasks_wait_for_each_other():
+    pool = make(1)
+
+    async def serve(name, timeout=None):
+        async with pool.lease([name], timeout) as selection:
+            await asyncio.sleep(0.01)
+            return added(selection)[0]
+
+    async def main():
+        assert sorted(await asyncio.gather(*map(serve, "123"))) == [1, 2, 3]
+        async with pool.lease("1"):
+            with pytest.raises(lx.LoraError, match="for ever"):
+                await serve("2")
+            with pytest.raises(TimeoutError, match="hold the bank"):
+                await asyncio.create_task(serve("2", timeout=0.2))
+            cancelled = asyncio.create_task(serve("3"))
+            await asyncio.sleep(0.01)
+            cancelled.cancel()
+        return await serve("4")
+
+    assert on_threads(lambda: asyncio.run(main())) == [4]
+
+
+def test_a_forked_child_can_lease_also_what_another_thread_held_or_awaited():
+    pool = make(1, Source(**{"9": (gate := threading.Event())}))
+    (theirs,) = on_threads(lambda: held(pool, ["1"]))
+    slow = pool.lease(["9"])
+
+    def child():
+        gate.set()
+        assert (served(pool, "2"), served(pool, "9")) == ([2], [9])
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(2 * PATIENCE)
+    assert (process.exitcode, added(theirs.wait())) == (0, [1])
+    theirs.release()
+    gate.set()
+    assert added(slow.wait()) == [9]
 
 
 def test_a_lease_inside_a_lease_goes_first_or_raises():

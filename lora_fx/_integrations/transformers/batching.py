@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -14,7 +15,8 @@ from ..._many.pool import Pool
 from ..._model.owned import owned_copy
 from ..._model.placements import is_spread
 from ..._model.tree import is_bound, unwrap
-from .batching_internals import Manager, make_manager
+from ..._value.selection import Selection
+from .batching_manager import Manager, make_manager
 from .batching_release import require_known_engine
 from .origin import is_pretrained_class
 
@@ -54,7 +56,9 @@ def continuous_batching(
 
     Returns:
         A context manager that gives transformers' running `ContinuousBatchingManager`. Its
-        `add_request` and `add_requests` also take `adapter=`, a name or None for the base.
+        `add_request` and `add_requests` also take `adapter=`, a name, None for the base, or a
+        mapping from names to weights. Each result also has the `fingerprint` of the weights that
+        made it, and any `exception`.
 
     Example:
         >>> import transformers
@@ -81,10 +85,11 @@ def continuous_batching(
         manager = kept
     else:
         del kept  # its cache may take most of the device's memory
-        _require_fit(decoder, pool)
+        _try(decoder, pool.bank.select([[-1, -1]]))
         # The engine switches its model to eval mode and to another attention, and edits configs.
         own = owned_copy(decoder, lambda _: False)
         manager = make_manager(own, pool, *copy.deepcopy(configs))
+    pool._room.try_with(partial(_try, decoder))
     manager._begin(warmup)
     try:
         yield manager
@@ -118,10 +123,10 @@ def _as_decoder(model: nn.Module) -> "PreTrainedModel":
 
 
 @torch.no_grad()
-def _require_fit(model: "PreTrainedModel", pool: Pool) -> None:
+def _try(model: "PreTrainedModel", selection: Selection) -> None:
     """Raise here what would otherwise end the engine's thread at the first request.
 
     It runs the caller's own model, so the audit also sees any way that leads back to its layers.
     """
     tokens = torch.zeros((1, 2), dtype=torch.long, device=model.device)
-    functional(model)(pool.bank.select([[-1, -1]]), input_ids=tokens, use_cache=False)
+    functional(model)(selection, input_ids=tokens, use_cache=False)

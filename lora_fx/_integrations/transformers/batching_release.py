@@ -16,6 +16,7 @@ METHODS = {
     "cache.PagedAttentionCache.update": "key_states value_states layer_idx kwargs",
     "continuous_api.ContinuousBatchProcessor._handle_request_error": "error state",
     "continuous_api.ContinuousBatchProcessor.prepare_next_batch": "",
+    "continuous_api.ContinuousBatchProcessor.update_batch": "",
     "continuous_api.ContinuousBatchingManager._build_cache_and_batch_processor": (
         "cached_tensor_meta continuous_batching_config"
     ),
@@ -23,16 +24,25 @@ METHODS = {
     "continuous_api.ContinuousBatchingManager.switch_to_cb_friendly_attn": (
         "model auto_switch_to_flash"
     ),
+    "continuous_api.OutputRouter.deliver": "output",
+    "continuous_api.OutputRouter.deliver_batch": "outputs",
     "continuous_api.OutputRouter.fail_and_deliver": "state error",
     "input_outputs.ContinuousBatchingIOs._get_graph_key": "",
+    "input_outputs.ContinuousBatchingIOs.prepare_batch_update": "",
     "model_runner.ModelRunner._forward_process_and_sample": (
         "model batch_data carry_over_ids prev_output_ids output_ids"
     ),
     "model_runner.ModelRunner._get_forward_fn": "is_varlen_batch",
+    "model_runner.ModelRunner._sample": "scores output_ids",
+    "model_runner.ModelRunner.compute_batch": "model batch_data",
     "model_runner.ModelRunner.warmup": "model",
     "scheduler.Scheduler._get_waiting_candidates": "",
+    "scheduler.Scheduler._process_candidates": (
+        "candidates token_budget cache_budget request_ids_to_remove_from_waiting"
+    ),
     "scheduler.Scheduler.add_waiting_request": "state",
     "scheduler.Scheduler.clear_cancelled_requests": "",
+    "scheduler.Scheduler.finish_request": "request_id",
     "scheduler.Scheduler.set_request_cancellation": "request_id",
 }
 

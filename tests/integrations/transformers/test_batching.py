@@ -18,13 +18,14 @@ from transformers.generation.continuous_batching import cache, continuous_api, r
 
 import lora_fx as lx
 from lora_fx._integrations.transformers import batching_internals as internals
-from lora_fx._integrations.transformers import batching_release
+from lora_fx._integrations.transformers import batching_release, batching_steps
 from lora_fx._many import tickets
-from lora_fx._routing import beside
+from lora_fx._routing import gains
 from lora_fx.testing import dense_model, max_graphs, randomized
 from tests.helpers.counting import counting
 from tests.helpers.memory import live_bytes
 from tests.helpers.paths import EXAMPLES
+from tests.helpers.peft_oracle import folder_of_kinds
 from tests.helpers.threads import PATIENCE, on_threads
 from tests.helpers.zoo import build
 
@@ -145,9 +146,9 @@ def steps(monkeypatch):
 
     def note(_, processor):
         batch = processor.inputs_and_outputs.requests_in_batch
-        return [(internals._ticket(r.state).claim.name, r.query_length) for r in batch]
+        return [(batching_steps.ticket_of(r.state).claim.name, r.query_length) for r in batch]
 
-    return spy(monkeypatch, internals._Processor, "_route_tokens", note)
+    return spy(monkeypatch, internals.Processor, "_route_tokens", note)
 
 
 @pytest.fixture
@@ -204,7 +205,7 @@ def test_an_evicted_request_resumes_on_its_own_version(monkeypatch):
     server = Server()
 
     def update(_, state):
-        name = internals._ticket(state).claim.name
+        name = batching_steps.ticket_of(state).claim.name
         if name is not None:
             server.pool.update(name, randomized(server.adapters[name], 99))
 
@@ -348,15 +349,111 @@ def test_an_adapter_that_cannot_be_served_fails_its_own_request():
             server.check(result, greedy=False)
 
 
-def test_an_adapter_that_overflows_reaches_no_other_request():
-    server = Server()
-    server.adapters["1"] = server.adapters["1"].map(lambda t: t * 1e25)
+@pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "num_return_sequences": 2}], ids=str)
+@pytest.mark.parametrize("targets", ["all-linear", ["v_proj"], ["k_proj"], ["lm_head"]], ids=str)
+def test_an_adapter_that_overflows_fails_alone(targets, sampling):
+    """The chunks are so short that most of its steps give it no token."""
+    server, count = Server("qwen2", targets=targets), 1 + bool(sampling)
+    server.adapters["1"] = server.adapters["1"].map(lambda t: t * 1e20)
+    with server.running(sampling | {"top_k": 0}, max_batch_tokens=7):
+        for _ in range(2):  # the second time, it must find no block of the first
+            ids = server.add_together(*MIXED[:4])
+            for request, result in server.results(4 * count).items():
+                if request.partition("__")[0] == ids[2]:
+                    assert "'1' gave activations or logits that are not finite" in result.error
+                    assert isinstance(result.exception, lx.MismatchError)
+                    assert not result.generated_tokens
+                else:
+                    server.check(result, greedy=not sampling)
+
+
+def test_a_request_with_bad_options_fails_alone():
+    server = Server(model=build("gpt2", n_positions=24))
+    sampling = {"do_sample": True, "temperature": 0.5, "top_k": 1, "top_p": 0.9}
+    bad = [{"temperature": t} for t in (0.0, -1.0, torch.nan, "hot")] + [{"top_p": torch.nan}]
+    bad += [{"top_k": 2**40}, {"max_new_tokens": "5"}, {"max_new_tokens": -1}]
+    with server.running(sampling, per_request_processors=True) as manager:
+        with manager.pause():
+            causes = {server.add("1", prompt(5), **each): next(iter(each)) for each in bad}
+            causes[server.add("1", prompt(25))] = "the model takes 24"
+            causes[server.add("1", prompt(20), max_new_tokens=6)] = "all 24 positions"
+            fits = server.add("0", prompt(20), max_new_tokens=5)
+        done = server.results(len(causes) + 1)
+    assert len(done.pop(fits).generated_tokens) == 5
+    for request, result in done.items():
+        assert causes[request] in result.error
+        assert isinstance(result.exception, lx.OptionError)
+
+
+def test_a_strength_or_a_mixture_is_what_combine_gives():
+    """A mixture of ranks 3 and 4 does not fit the bank's 4, so it is kept apart."""
+    server, tokens = Server(slots=3), prompt(9)
+    adapters, wanted = server.adapters, [{"0": 0.5}, {"1": 0.7, "2": -0.3}, {"0": 1}, {"1": 0.0}]
+    with server.running() as manager:
+        for _ in range(2):
+            for weights in wanted:
+                combined = lx.combine([adapters[name] for name in weights], [*weights.values()])
+                server.asked[manager.add_request(tokens, adapter=weights)] = combined, tokens
+            server.add(None, tokens)
+            for request, result in server.results(len(wanted) + 1).items():
+                server.check(result)
+                expected = server.asked[request][0]
+                options = (
+                    {None}
+                    if expected is None
+                    else {a.fingerprint() for a in (expected, adapters["0"])}
+                )
+                assert (result.fingerprint in options, result.exception) == (True, None)
+            adapters["1"] = randomized(adapters["1"], 9)
+            server.pool.update("1", adapters["1"])
+        manager.add_request(tokens, adapter={"0": 0.5, "nobody": 0.5})
+        assert isinstance(server.next().exception, lx.RowError)
+        for weights in ({}, {"0": torch.nan}, {None: 1.0}, {"0": "1"}):
+            with pytest.raises(lx.OptionError, match="finite numbers"):
+                manager.add_request(tokens, adapter=weights)
+
+
+def folder_server(model, folder, slots=4):
+    server = Server(model=model, count=0)
+    server.pool = lx.Pool.from_folder(model, folder, slots=slots)
+    server.adapters = {path.name: lx.load(path, model).detach() for path in folder.iterdir()}
+    return server
+
+
+@pytest.mark.parametrize(("family", "blocks"), [("llama", 64), ("qwen2", 12)])
+def test_a_folder_of_all_kinds_is_served_side_by_side(family, blocks, tmp_path, steps):
+    model = build(family)
+    names = list(folder_of_kinds(model, tmp_path))
+    server = folder_server(model, tmp_path, slots=len(names))
+    with server.running(num_blocks=blocks, safety_margin=0.0):
+        for _ in range(2):  # the bank grows under the first requests
+            for i, name in enumerate([*names, None]):
+                server.add(name, [*prompt(4 + i % 5, i), 5, 7])
+            for result in server.results(len(names) + 1).values():
+                server.check(result)
+    apart = {each.name for each in server.pool.report().loaded if each.apart_bytes}
+    assert "rank 64" in apart
+    assert apart.isdisjoint({"plain", "dora", "lora_bias"})
+    assert max(len(step) for step in steps) > 3
+
+
+def test_an_adapter_that_cannot_differ_by_token_runs_alone_and_its_failure_is_its_own(
+    tmp_path, monkeypatch
+):
+    model = build("mixtral")
+    for name in "ab":
+        lx.save(randomized(lx.init(model, rank=8), ord(name)), tmp_path / name)
+    lx.save(randomized(lx.init(model, ["q_proj"], rank=2, full=["gate"])), tmp_path / "router")
+    server, call = folder_server(model, tmp_path), batching_steps.RoutedModel.__call__
     with server.running():
-        ids = server.add_together(*MIXED)
-        done = server.results(len(ids))
-    assert torch.tensor(done.pop(ids[2]).logprobs).isnan().any()
-    for result in done.values():
-        server.check(result)
+        server.serve(*[(name, prompt(6)) for name in ("a", "router", "b", None)])
+        monkeypatch.setattr(
+            batching_steps.RoutedModel, "__call__", lambda s, **k: 1 / 0 if s.own else call(s, **k)
+        )
+        bad, good = server.add_together(("router", prompt(7)), ("a", prompt(7)))
+        done = server.results(2)
+    assert isinstance(done[bad].exception, ZeroDivisionError)
+    server.check(done[good])
 
 
 def test_a_slow_load_holds_up_no_other_request():
@@ -563,13 +660,13 @@ def test_a_release_that_moves_a_method_is_refused(path, change, monkeypatch):
 
 @pytest.mark.parametrize("where", ["everywhere", "in the steps"])
 def test_a_release_that_renames_the_cache_keyword_gives_no_token(where, monkeypatch):
-    call = internals._RoutedModel.__call__
+    call = batching_steps.RoutedModel.__call__
 
     def renaming(self, *, cache, **batch):
-        is_renamed = where == "everywhere" or isinstance(cache, internals._Cache)
+        is_renamed = where == "everywhere" or isinstance(cache, batching_steps.Cache)
         return call(self, **batch, **{"paged_cache" if is_renamed else "cache": cache})
 
-    monkeypatch.setattr(internals._RoutedModel, "__call__", renaming)
+    monkeypatch.setattr(batching_steps.RoutedModel, "__call__", renaming)
     server, message = Server(count=1), f"transformers {T.__version__}: it does not pass its cache"
     if where == "everywhere":
         with pytest.raises(lx.UnsupportedError, match=message), server.running():
@@ -584,12 +681,12 @@ def test_a_release_that_renames_the_cache_keyword_gives_no_token(where, monkeypa
 
 def offer_every_request(monkeypatch):
     method = scheduler.Scheduler._get_waiting_candidates
-    monkeypatch.setattr(internals._Scheduler, "_get_waiting_candidates", method)
+    monkeypatch.setattr(internals.Scheduler, "_get_waiting_candidates", method)
 
 
 def share_by_another_way(monkeypatch):
     for name in ("mark_complete_blocks", "search_prefix_match"):
-        monkeypatch.setattr(internals._Cache, name, getattr(cache.PagedAttentionCache, name))
+        monkeypatch.setattr(batching_steps.Cache, name, getattr(cache.PagedAttentionCache, name))
 
 
 def drop_the_ticket_from_forks(monkeypatch):
@@ -676,6 +773,6 @@ def test_the_example_serves_a_folder_that_peft_wrote(run, tmp_path, monkeypatch)
 
 def test_the_engines_copy_of_the_model_uses_doras_stored_gain(monkeypatch):
     server = Server(model=build("llama", num_hidden_layers=1), dora=True)
-    monkeypatch.delattr(beside, "dora_gain")  # so no step can work it out
+    monkeypatch.delattr(gains, "dora_gain")  # so no step can work it out
     with server.running():
         server.serve(*MIXED)
