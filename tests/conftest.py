@@ -38,6 +38,8 @@ def pytest_configure(config):
     # Many tests take the default targets on every family. test_experts_init.py tests this warning.
     passed_over = '"all-linear" leaves out the fused experts'
     config.addinivalue_line("filterwarnings", f"ignore:{passed_over}:lora_fx.LoraWarning")
+    # Many save ranks by layer, token rows or experts. test_readers.py tests this warning.
+    config.addinivalue_line("filterwarnings", "ignore:saved, and PEFT reads it:lora_fx.LoraWarning")
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -10,7 +10,7 @@ from .._errors import UnsupportedError
 from .._layers.quantized import dequantized, is_quantized
 from .._model.merging import exact_tensor
 from .._model.placements import is_spread
-from .._model.tree import SLOTS, join, unwrap, walk
+from .._model.tree import SLOTS, join, own_state, unwrap, walk
 from .._model.values import values_of
 from .bound import Bound
 from .slots import Slots
@@ -55,6 +55,8 @@ def _merged(key: str, module: nn.Module, name: str) -> Tensor:
     if start is None:
         raise UnsupportedError(f"{key!r} is on the meta device: load the base's values first")
     if is_quantized(getattr(module, name)):
+        if own_state(module).keys() - {"weight", "bias"}:
+            raise UnsupportedError(f"{key!r} has scales of its own: lx.merge with dequantize=True")
         start = dequantized(module, start)
     if SLOTS not in module._modules or name not in _slots(module).names:
         return start

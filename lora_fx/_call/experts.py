@@ -1,12 +1,13 @@
 """`Experts`: a layer whose stacks of experts keep their factors apart, and are never rebuilt."""
 
+from collections.abc import Callable
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from .._distributed.gather import is_distributed
-from .._layers.quantized import is_quantized
+from .._layers.quantized import is_quantized, lean_product, packed_parameters
 from .._routing.choice import Choice
 from .._routing.experts import as_bank, choice_of_pairs
 from .._routing.products import product
@@ -26,11 +27,23 @@ class Experts(Layer):
             return False
         if any(n not in stacks or not isinstance(e, Factors) for n, e in self.parts.items()):
             return False
-        tensors = [self.own(name) for name in stacks]
+        tensors = [self._outline(name) for name in stacks]
         return not any(t is None or is_distributed(t) or is_quantized(t) for t in tensors)
 
     def _stack(self, name: str) -> Tensor:
         return cast(Tensor, self.own(name))
+
+    def _outline(self, name: str) -> Tensor | None:
+        """The stack, or a stand-in for one that would have to be unpacked."""
+        packed = packed_parameters(self.base)
+        return packed[name] if name in packed else self.own(name)
+
+    def _by_stack(self, name: str, x: Tensor, run: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """`run(x, stack)`, which is linear in `x`. Backward keeps no stack that was unpacked."""
+        if name not in packed_parameters(self.base):
+            return run(x, self._stack(name))
+        unpack = self.base.get_submodule(f"parametrizations.{name}")
+        return lean_product(lambda x: run(x, unpack()), x)
 
     def _count_spans(self, x: Tensor) -> int:
         """How many of the call's spans lie in `x`, of shape (tokens, in), in equal shares."""

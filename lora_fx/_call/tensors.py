@@ -9,7 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from .._errors import MismatchError, UnsupportedError
 from .._layers.dense import changed_names, folded, merged_parameter
 from .._layers.matmul import select
-from .._layers.quantized import is_quantized
+from .._layers.measuring import measured
+from .._layers.quantized import dequantized, is_quantized
 from .._layers.rules import OPAQUE, Rule
 from .._routing.choice import Choice, trains
 from .._routing.route import Route
@@ -105,10 +106,20 @@ class AdaptedTensors(FrozenLayer):
         return cast(Tensor, self._for_all_rows(self.rule.weight_name))
 
     def _matrix(self) -> Tensor:
+        if self.rule is OPAQUE:
+            return measured(self.base, self._run_alone)[0]
+        if type(self.rule) is Rule:
+            return dequantized(self.base, self._weight(), self._run_alone)
         return self.rule.to_matrix(self.base, self._weight())
+
+    def _run_alone(self, x: Tensor) -> Tensor:
+        """A layer that has to be measured would meet the adapter in its own forward, if traced."""
+        return cast(Tensor, self.run_forward({}, (x,), {}))
 
     def _bias(self) -> Tensor | None:
         name = self.rule.bias_name
+        if self.rule is OPAQUE and name not in self.parts:
+            return measured(self.base, self._run_alone)[1]
         return self._value(name) if name in self.parts else self.own(name)
 
     def _spans(self, x: Tensor) -> Spans:

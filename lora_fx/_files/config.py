@@ -134,7 +134,7 @@ class Config:
         self.raw, self.ignore = raw, ignore
         self.problems: list[str] = []
         self.doubts: list[str] = []
-        unknown = []
+        unknown: list[str] = []
         for name, value in raw.items():
             if name in ignore or name in _INERT:
                 continue

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from .._errors import LoraWarning
 from .._layers.dense import stored_transposed
@@ -88,7 +89,7 @@ class FactorReader:
         module = self.modules.get(path)
         if module is None:
             return path
-        own = {name: parameter.shape for name, parameter in parameters_of(module).items()}
+        own = {name: p.shape for name, p in parameters_of(module).items() if not is_lazy(p)}
         has_rule = rule_of(module) is not None
         named = [
             name

@@ -125,6 +125,10 @@ class FileFormat:
         """Text files to put beside an adapter, by name, where the folder has none of that name."""
         return {}
 
+    def misreadings(self, encoded: Encoded) -> Sequence[str]:
+        """How the tool would run these files differently from PEFT, with no error."""
+        return ()
+
     def problems(self, encoded: Encoded) -> Sequence[str]:
         """Why PEFT would not run these files, though they are in its format."""
         return ()

@@ -11,12 +11,14 @@ from torch import Tensor
 from .config import Config
 from .names import without_wrappers
 
+DIFFERENCE = "lora_difference"  # after a tensor's path: what another tool adds to the whole of it
 _NAME = r"(?:\.(?!weight$|bias$)[^.]+)?"  # a raw state dict has the adapter's name here
 _ROLES = {
     "a": rf"lora_A{_NAME}\.weight|lora_embedding_A{_NAME}",
     "b": rf"lora_B{_NAME}\.weight|lora_embedding_B{_NAME}",
     "bias": rf"lora_B{_NAME}\.bias",
     "magnitude": rf"lora_magnitude_vector{_NAME}(?:\.weight)?",
+    "difference": DIFFERENCE,
     "rows": rf"token_adapter\.trainable_tokens_delta{_NAME}",
 }
 _KEY = re.compile(
@@ -34,6 +36,7 @@ class Contents:
 
     layers: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     tokens: dict[str, Tensor] = field(default_factory=dict)
+    differences: dict[str, Tensor] = field(default_factory=dict)
     plain: dict[str, Tensor] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     # The adapter's keys, where the file lists them: a model may have a "base_layer" of its own.
@@ -63,8 +66,9 @@ def sort_keys(tensors: dict[str, Tensor], config: Config, keys: Collection[str])
         match = _KEY.fullmatch(key)
         if match is None:
             table, name = contents.plain, contents.path(key)
-        elif match["rows"]:
-            table, name = contents.tokens, contents.path(match["path"] or "")
+        elif match["rows"] or match["difference"]:
+            table = contents.tokens if match["rows"] else contents.differences
+            name = contents.path(match["path"] or "")
         else:
             table, name = contents.layers.setdefault(match["path"] or "", {}), str(match.lastgroup)
         if name in table and not torch.equal(table[name], tensor):

@@ -187,7 +187,7 @@ def fitted(
 def _sizes(contents: Contents) -> Sizes:
     layers = contents.layers.items()
     sizes = {contents.path(path): (len(t["b"]), t["a"][0].numel()) for path, t in layers}
-    return {**dict.fromkeys([*contents.plain, *contents.tokens]), **sizes}
+    return {**dict.fromkeys([*contents.plain, *contents.tokens, *contents.differences]), **sizes}
 
 
 def _way_out(names: Names, entries: Collection[str]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from .._layers.quantized import is_quantized
 from .._layers.rules import rule_of
 from .._model.init import token_problem
 from .._model.libraries import LIBRARIES
@@ -49,6 +50,8 @@ class ReplacedReader:
         if self.declared is None:
             self._tie()
             self._require_whole_modules(wanted, set(keys.values()))
+        for stored in list(contents.differences):
+            self._difference(self.names(stored), contents.differences.pop(stored))
         for stored, rows in tokens.items():
             self._tokens(stored, rows)
         if self.config.trainable_token_indices and not tokens:
@@ -98,6 +101,22 @@ class ReplacedReader:
             self.problems.append(
                 f"{key!r} is unused: neither modules_to_save nor bias calls for it"
             )
+
+    def _difference(self, key: str, difference: Tensor) -> None:
+        path, name = owner(self.modules, key)
+        if not name or not self.names.exists(key):
+            if not ("absent_layers" in self.config.ignore and self._is_absent(key)):
+                self.problems.append(self.names.missing.note(key, what="tensor for a difference"))
+        elif (base := values_of(self.modules[path], name)) is None or is_quantized(base):
+            self.problems.append(f"{key!r}: a whole difference needs the base's unquantized values")
+        elif key in self.entries:
+            self.problems.append(f"{key!r} is stored twice, whole and as a difference")
+        elif base.shape != difference.shape:
+            shapes = f"{tuple(base.shape)}, got {tuple(difference.shape)}"
+            self.problems.append(f"{key!r}: expected a difference of shape {shapes}")
+        else:
+            wide = torch.promote_types(base.dtype, torch.float32)
+            self._replace(key, base + difference.to(base.device, wide), trained=False)
 
     def _replace(self, key: str, value: Tensor, trained: bool) -> None:
         """It makes no copy: one saved embedding can be most of the file."""

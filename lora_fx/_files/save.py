@@ -51,7 +51,7 @@ def save(
     """Write `adapter_config.json` and `adapter_model.safetensors`, replacing both or neither.
 
     For a diffusion pipeline or its denoiser, it also writes `pytorch_lora_weights.safetensors`.
-    Other files in the folder stay as they are. It warns if PEFT or diffusers could not run it.
+    Other files in the folder stay as they are. It warns if another reader would get it wrong.
 
     Args:
         adapter: An adapter, a bound pipeline, or a bound model, which may be wrapped or compiled.
@@ -142,6 +142,9 @@ def write(encoded: Encoded, folder: Path) -> None:
     if refused:
         title = "saved, and lx.load opens it; but PEFT will refuse this adapter or run it wrongly"
         warnings.warn(listing(title, refused), LoraWarning, stacklevel=3)
+    elif misread := [way for each in FORMATS for way in each.misreadings(encoded)]:
+        title = "saved, and PEFT reads it; but other readers would silently differ"
+        warnings.warn(listing(title, misread), LoraWarning, stacklevel=3)
 
 
 def _write_other(other: OtherFormat, folder: Path) -> None:

@@ -18,10 +18,11 @@ def with_one_rank_and_scale(adapter: Mapping[str, Entry]) -> dict[str, Entry]:
     rank = step * math.ceil(max(f.a.shape[-2] for f in factors.values()) / step)
     scales = [(f.scale.item(), f.scale.dtype) for f in factors.values() if f.scale]
     usual = alpha_for(*commonest(scales, (1.0, torch.float32)), rank) / rank
-    return {**adapter, **{key: pad_rank(_at_scale(f, usual), rank) for key, f in factors.items()}}
+    return {**adapter, **{key: pad_rank(at_scale(f, usual), rank) for key, f in factors.items()}}
 
 
-def _at_scale(f: Factors, scale: float) -> Factors:
+def at_scale(f: Factors, scale: float) -> Factors:
+    """The same update with this scale. The difference is folded into `b`."""
     if f.scale != f.scale.new_tensor(scale):
         # In half precision the product would be rounded, and could overflow.
         ratio, dtype = f.scale.item() / scale, torch.promote_types(f.b.dtype, torch.float32)

@@ -26,6 +26,7 @@ from .mlx import Mlx
 from .opacus import Opacus
 from .peft import PeftAdapters, PeftLayers
 from .sentence_transformers import SentenceTransformers, SentenceTransformersCalls
+from .servers import Servers
 from .tinker import Tinker
 from .torchtune import Torchtune
 from .transformers import layers
@@ -54,5 +55,14 @@ LIBRARIES.extend(
 CONVENTIONS.extend([DiffusersCalls(), TransformersCalls(), SentenceTransformersCalls()])
 PIPELINES.append(DiffusersPipelines())
 FORMATS.extend(
-    [Mlx(), Tinker(), DiffusersFiles(), Hub(), PeftAdapters(), Torchtune(), TransformersRenames()]
+    [
+        Mlx(),
+        Tinker(),
+        DiffusersFiles(),
+        Hub(),
+        PeftAdapters(),
+        Torchtune(),
+        TransformersRenames(),
+        Servers(),
+    ]
 )

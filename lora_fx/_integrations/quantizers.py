@@ -1,7 +1,9 @@
 """Weights packed by bitsandbytes or torchao. Neither package is imported unless it is in use."""
 
 import sys
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from .._layers.quantizer import Quantizer
@@ -42,6 +44,11 @@ class BitsAndBytes(Quantizer):
             return _unpacked_4_bits(weight)
         return _unpacked_8_bits(module, weight)
 
+    def unpacked_shape(self, parametrizations: Any) -> tuple[int, ...] | None:
+        """`replace_parameter_4bit` packs any parameter, such as a stack of experts."""
+        state = getattr(parametrizations[0], "quant_state", None)
+        return None if state is None or len(parametrizations) > 1 else tuple(state.shape)
+
     def lacks_backward(self, weight: Tensor) -> bool:
         return _is_repacked(weight)
 
@@ -72,7 +79,7 @@ class TorchAo(Quantizer):
         return is_torchao(weight)
 
     def unpacked(self, module: nn.Module, weight: Tensor) -> Tensor | None:
-        return weight.dequantize() if is_torchao(weight) else None
+        return _unpacked_by_torchao(weight) if is_torchao(weight) else None
 
     def saves_unpacked(self, weight: Tensor) -> bool:
         return is_torchao(weight)
@@ -128,14 +135,35 @@ def _unpacked_8_bits(module: nn.Module, weight: Tensor) -> Tensor | None:
     return None if scales is None else weight.data * (scales.unsqueeze(-1) / 127)
 
 
+def _unpacked_by_torchao(weight: Any) -> Tensor | None:
+    """None for a packing that only its kernel can read."""
+    if hasattr(weight, "get_original_weight"):  # NF4, whose `dequantize` is something else
+        values = weight.get_original_weight()
+    elif type(weight).__name__ == "Int4Tensor":  # pairs of signed nibbles, the low one first
+        nibbles = torch.stack([weight.qdata << 4, weight.qdata], -1).view(torch.int8) >> 4
+        steps = weight.scale.mT.float(), weight.zero_point.mT.float()
+        scale, zero = [t.repeat_interleave(weight.block_size[-1], -1) for t in steps]
+        values = (
+            nibbles.flatten(-2) * scale[..., : weight.shape[-1]] + zero[..., : weight.shape[-1]]
+        )
+    elif type(weight).dequantize is not Tensor.dequantize:
+        values = weight.dequantize()
+    else:
+        return None
+    before = getattr(weight, "act_pre_scale", None)  # AWQ and SmoothQuant scale the input
+    return cast(Tensor, values if before is None else values * before)
+
+
 def _forget(module: nn.Module, package: str) -> None:
     """Drop what holds the packed weights or loads them, and torchao's text for `repr`."""
-    state, hooks = vars(module), module._load_state_dict_pre_hooks
+    state = vars(module)
     for name in ("state", "quant_state", "extra_repr"):
         if _is_from(package, state.get(name)):
             del state[name]
-    for key in [key for key, hook in hooks.items() if _is_from(package, hook)]:
-        del hooks[key]
+    forward = module._forward_pre_hooks, module._forward_hooks  # these cache what is unpacked
+    for hooks in (module._load_state_dict_pre_hooks, module._state_dict_hooks, *forward):
+        for key in [key for key, hook in hooks.items() if _is_from(package, hook)]:
+            del hooks[key]
 
 
 def _is_from(package: str, value: object) -> bool:

@@ -2,18 +2,20 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils.parametrize import ParametrizationList
 
 from .._errors import UnsupportedError
 from .._libraries import first
 from .._torch.tensors import is_transformed
 from .matmul import Context, apply
+from .measuring import FLOATS, Run, measure, measured
 from .quantizer import QUANTIZERS
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INDICES = (torch.bool, torch.int64)  # of masks and lookup tables, never of packed weights
 
 
@@ -24,13 +26,15 @@ def _is_packed(weight: Tensor) -> bool:
 def is_quantized(weight: Tensor) -> bool:
     if _is_packed(weight):
         return True
-    return isinstance(weight, nn.Parameter) and weight.dtype not in _FLOATS
+    return isinstance(weight, nn.Parameter) and weight.dtype not in FLOATS
 
 
 def is_quantized_layer(module: nn.Module) -> bool:
     """Whether the module itself, not a child of it, computes with quantized weights."""
     if any(q.is_quantized_class(type(module)) for q in QUANTIZERS) or is_quantized_linear(module):
         return True
+    if isinstance(module, ParametrizationList):  # its owner reads plain values
+        return False
     if module._modules:  # a block's integer buffers are tables of indices
         return any(map(is_quantized, module.parameters(recurse=False)))
     return _has_packed_tensor(module)
@@ -49,19 +53,39 @@ def _has_packed_tensor(module: nn.Module) -> bool:
 
 def _looks_packed(tensor: Tensor) -> bool:
     """A matrix or a stack of them, of narrow numbers. Attention masks in bytes have four axes."""
-    is_narrow = tensor.dtype not in _FLOATS + _INDICES and not tensor.is_complex()
+    is_narrow = tensor.dtype not in FLOATS + _INDICES and not tensor.is_complex()
     return _is_packed(tensor) or (is_narrow and tensor.ndim in (2, 3))
 
 
-def dequantized(module: nn.Module, weight: Tensor) -> Tensor:
-    """The weight's values in floating point."""
+def dequantized(module: nn.Module, weight: Tensor, run: Run | None = None) -> Tensor:
+    """The weight's values in floating point: as its library gives them, or else as measured."""
     values = first([quantizer.unpacked(module, weight) for quantizer in QUANTIZERS])
-    if values is None and weight.dtype not in _FLOATS:
-        raise UnsupportedError(
-            f"cannot read the {weight.dtype} weight of a {type(module).__name__} as a matrix; "
-            "lx.register a rule whose to_matrix dequantizes it"
-        )
-    return weight if values is None else values
+    if values is not None or (weight.dtype in FLOATS and not _is_packed(weight)):
+        return weight if values is None else values
+    if weight.dtype in FLOATS and weight.ndim == 2:  # the tensor's class computes the product
+        return measure(lambda x: F.linear(x, weight), weight.shape[1], weight, type(weight))[0]
+    if is_quantized_linear(module):
+        return measured(module, run)[0]
+    raise UnsupportedError(
+        f"cannot read the {weight.dtype} weight of a {type(module).__name__} as a matrix; "
+        "lx.register a rule whose to_matrix dequantizes it"
+    )
+
+
+def packed_parameters(module: nn.Module) -> dict[str, Tensor]:
+    """Empty stand-ins for the parameters that the module unpacks whenever it reads one."""
+    held = module._modules.get("parametrizations")
+    found = {}
+    for name, steps in () if held is None else held._modules.items():
+        shape = first([quantizer.unpacked_shape(steps) for quantizer in QUANTIZERS])
+        if shape is not None:
+            found[name] = torch.empty(shape, device="meta")
+    return found
+
+
+def lean_product(product: Run, x: Tensor) -> Tensor:
+    """`product(x)` for one that is linear in `x` and unpacks a weight, which backward does anew."""
+    return product(x) if is_transformed() else apply(_ProductAgain, x, product)
 
 
 def saves_unpacked_weight(module: nn.Module) -> bool:
@@ -82,7 +106,8 @@ def lean_linear(module: nn.Linear, x: Tensor) -> Tensor:
     """The output of a layer that `saves_unpacked_weight`, with a backward that unpacks it anew."""
     if is_transformed():
         return F.linear(x, module.weight, module.bias)
-    return apply(_UnpackAgain, x, module.bias, module.weight, module.weight.dequantize)
+    unpack = functools.partial(dequantized, module, module.weight)
+    return apply(_UnpackAgain, x, module.bias, module.weight, unpack)
 
 
 def unpacked_linear(module: nn.Linear, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
@@ -106,3 +131,18 @@ class _UnpackAgain(torch.autograd.Function):
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         for_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
         return grad @ ctx.unpack().to(grad.dtype), for_bias, None, None
+
+
+class _ProductAgain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, product: Run) -> Tensor:
+        ctx.product, ctx.shape, ctx.dtype = product, x.shape, x.dtype
+        ctx.autocast = torch.is_autocast_enabled(x.device.type)
+        return product(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        x = grad.new_zeros(ctx.shape, dtype=ctx.dtype).requires_grad_()  # any value will do
+        with torch.enable_grad(), torch.autocast(x.device.type, grad.dtype, ctx.autocast):
+            y = ctx.product(x)
+        return torch.autograd.grad(y, x, grad, create_graph=torch.is_grad_enabled())[0], None

@@ -1,5 +1,7 @@
 """`Quantizer`: what lora_fx asks of a library that packs weights into few bits."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 
@@ -14,6 +16,10 @@ class Quantizer:
 
     def unpacked(self, module: nn.Module, weight: Tensor) -> Tensor | None:
         """The floating-point values of a weight of this module, if this library packed it."""
+        return None
+
+    def unpacked_shape(self, parametrizations: Any) -> tuple[int, ...] | None:
+        """The shape of the parameter that this list of parametrizations unpacks, if it does."""
         return None
 
     def saves_unpacked(self, weight: Tensor) -> bool:

@@ -12,6 +12,7 @@ from .._errors import OptionError, UnsupportedError
 from .._libraries import first
 from .._torch.constant import class_constant
 from .matmul import cast, per_span, project
+from .measuring import measured
 from .quantized import dequantized, is_quantized_linear
 
 # The class of layer that a rule is for. Subclasses narrow it, which no other type would allow.
@@ -189,10 +190,7 @@ class Opaque(Rule):
     """A quantized linear layer that only its own forward can read. An update sits beside it."""
 
     def to_matrix(self, module: Module, weight: Tensor) -> Tensor:
-        raise UnsupportedError(
-            f"cannot read the quantized weight of a {type(module).__name__} as a matrix: use plain "
-            "factors without DoRA, or lx.register a rule whose to_matrix dequantizes it"
-        )
+        return measured(module)[0]
 
 
 OPAQUE = Opaque()

@@ -10,6 +10,7 @@ from .._layers.rules import rule_of
 from .._libraries import first
 from .._value.entries import Entry, Replacement, untied
 from .._value.origin import Origin, Site
+from .experts import parameters_of
 from .fresh import fresh_tensors, left_out
 from .libraries import LIBRARIES
 from .tree import owner, suffixes, unwrap, walk
@@ -26,7 +27,7 @@ def describe(model: nn.Module, entries: Mapping[str, Entry], full: Iterable[str]
         if isinstance(entry, Replacement):
             sites[key] = Site("tensor")
         elif name or rule is None:
-            names = list(module._parameters)
+            names = list(parameters_of(module))
             sites[key] = Site("parameter", order=names.index(name) if name in names else 0)
         elif path and isinstance(modules[path.rpartition(".")[0]], nn.MultiheadAttention):
             sites[key] = Site("attention_out")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from .._layers.quantized import packed_parameters
 from .._layers.rules import rule_of
 from .tree import Modules, is_under_any, join
 
@@ -22,13 +23,19 @@ def expert_stacks(modules: Modules, left_out: Sequence[str] = ()) -> list[str]:
 
 
 def parameters_of(module: nn.Module) -> dict[str, Tensor]:
-    """The module's own parameters, in the order of their registration."""
-    return {name: p for name, p in module._parameters.items() if p is not None and not is_lazy(p)}
+    """The module's own parameters, in the order of their registration. Packed ones have no values.
+
+    Packing loses that order. Models register the experts' projection down last.
+    """
+    own: dict[str, Tensor] = {name: p for name, p in module._parameters.items() if p is not None}
+    if packed := packed_parameters(module):
+        return dict(sorted((own | packed).items(), key=lambda item: "down" in item[0]))
+    return own
 
 
 def _stack_names(path: str, module: nn.Module) -> list[str]:
     """Convolutions and learned positions have three axes too, so something must say "expert"."""
-    own = parameters_of(module).items()
+    own = [item for item in parameters_of(module).items() if not is_lazy(item[1])]
     shapes = {name: p.shape for name, p in own if p.ndim == 3 and min(p.shape[1:]) > 1}
     if not shapes or rule_of(module) is not None:
         return []

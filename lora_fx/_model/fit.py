@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .._errors import MismatchError, listing, suggest
 from .._layers.dense import stored_transposed
+from .._layers.quantized import packed_parameters
 from .._layers.rules import Rule, rule_of
 from .._value.entries import Entry, Factors, Replacement, Tokens, untied
 from .bypass import foreign_wrapper
@@ -80,7 +81,8 @@ def _factors_misfit(
 
 
 def _tensor_misfit(module: nn.Module, name: str, entry: Entry, slots: int) -> str | None:
-    original = getattr(module, name, None)
+    packed = packed_parameters(module)
+    original = packed[name] if name in packed else getattr(module, name, None)
     if not isinstance(original, Tensor):
         return "the model has no such layer or tensor"
     shape = tuple(original.shape)

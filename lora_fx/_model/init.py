@@ -11,14 +11,15 @@ from torch import Tensor, nn
 
 from .._errors import LoraWarning, OptionError, TargetError, UnsupportedError
 from .._layers.dense import row_norms, stored_transposed
+from .._layers.measuring import measured
 from .._layers.quantized import is_quantized
-from .._layers.rules import rule_of
+from .._layers.rules import OPAQUE, rule_of
 from .._libraries import first
 from .._value.adapter import Adapter
 from .._value.entries import Entry, Factors, Tied, Tokens
 from .._value.validate import dropout_rate, float_dtype, is_number, positive_int
 from .describe import describe
-from .experts import expert_stacks
+from .experts import expert_stacks, parameters_of
 from .fit import require_fit
 from .growth import factors_in, grown, starting_entries, with_the_rest
 from .libraries import LIBRARIES
@@ -103,9 +104,7 @@ def init(
     modules = dict(walk(model))
     whole = matching(modules, full, "full")
     layers = layer_targets(modules, targets, exclude, whole)
-    named = {
-        join(p, n): t for p, m in modules.items() for n, t in m.named_parameters(recurse=False)
-    }
+    named = {join(p, n): t for p, m in modules.items() for n, t in parameters_of(m).items()}
     bare = matching(named, parameters, "parameters")
     stacks = expert_stacks(modules, [*matching(modules, exclude, "exclude"), *whole])
     packed = [key for key in stacks if is_quantized(named[key])]
@@ -157,8 +156,8 @@ def _require_experts(stacks: list[str], packed: list[str], has_unused_options: b
         )
     if packed:
         raise TargetError(
-            f"{packed[0]!r} is quantized, and experts=True needs plain floating-point experts: "
-            "load them dequantized, or leave them out with exclude="
+            f"{packed[0]!r} is quantized in a way that experts=True cannot train beside: load the "
+            "experts dequantized, pack them with replace_parameter_4bit, or pass exclude="
         )
     if has_unused_options:
         raise OptionError(
@@ -218,7 +217,8 @@ def _with_options(
     rule, is_embedding = rule_of(module), isinstance(module, nn.Embedding)
     assert rule is not None
     if dora and f.magnitude is None:
-        matrix = rule.to_matrix(module, _values(key, module, rule.weight_name))
+        weight = None if rule is OPAQUE else _values(key, module, rule.weight_name)
+        matrix = measured(module)[0] if weight is None else rule.to_matrix(module, weight)
         f = f._replace(magnitude=row_norms(matrix, f).requires_grad_())
     if lora_bias and f.bias is None and not is_embedding:
         f = f._replace(bias=f.b.new_zeros(f.b.shape[0]).requires_grad_())

@@ -48,7 +48,7 @@ def merged_copy(
         modules = dict(walk(merged))
     if opaque := [repr(path) for path, _ in parts.values() if rule_of(modules[path]) is OPAQUE]:
         title = "these layers are quantized in a way that cannot hold the update"
-        raise UnsupportedError(listing(title, opaque, "Run the adapter unmerged."))
+        raise UnsupportedError(listing(title, opaque, "Pass dequantize=True, or run it unmerged."))
     changed = [
         tensor
         for path, own in parts.values()

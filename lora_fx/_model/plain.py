@@ -5,22 +5,31 @@ from types import MethodType
 from torch import Tensor, nn
 
 from .._errors import UnsupportedError, listing
-from .._layers.quantized import dequantized, is_quantized, is_quantized_layer
+from .._layers.measuring import measured
+from .._layers.quantized import dequantized, is_quantized, is_quantized_layer, packed_parameters
 from .._layers.quantizer import QUANTIZERS
 from .._libraries import first
 from .copies import redirect
+from .experts import parameters_of
 from .tree import walk
 
 
 def dequantize_layers(model: nn.Module) -> None:
     """Make the quantized layers of an owned copy plain. In place, so their hooks and ties stay."""
-    layers = {id(m): (path, m) for path, m in walk(model) if is_quantized_layer(m)}.values()
-    unknown = [f"{path!r}: {why}" for path, layer in layers if (why := _refusal(layer))]
+    floats = [p for p in model.parameters() if p.is_floating_point() and not is_quantized(p)]
+    dtype = floats[0].dtype if floats else None
+    layers, unknown = list[tuple[str, nn.Module]](), []
+    for path, module in {id(m): (path, m) for path, m in walk(model)}.values():
+        _unparametrize(module)
+        if is_quantized_layer(module):
+            layers.append((path, module))
+            if why := _refusal(module):
+                unknown.append(f"{path!r}: {why}")
     if unknown:
         way_out = "Run the adapter unmerged, or dequantize the model with its own library first."
         raise UnsupportedError(listing("cannot dequantize", unknown, way_out))
-    floats = [p for p in model.parameters() if p.is_floating_point() and not is_quantized(p)]
-    dtype = floats[0].dtype if floats else None
+    for layer in [layer for _, layer in layers if _plain_class(layer) is None]:
+        _make_linear(layer, *measured(layer))
     packed = [(m, p) for _, m in layers for p in m.parameters(recurse=False) if is_quantized(p)]
     unpacked: dict[int, object] = {}
     for layer, weight in packed:
@@ -43,11 +52,38 @@ def _plain_class(layer: nn.Module) -> type[nn.Module] | None:
 
 
 def _refusal(layer: nn.Module) -> str | None:
-    if _plain_class(layer) is None:
+    if _plain_class(layer) is None and not isinstance(getattr(layer, "in_features", None), int):
         return f"no plain layer is known to compute what a {type(layer).__name__} does"
     if any(parameter.is_meta for parameter in layer.parameters(recurse=False)):
         return "its weight is offloaded, or not loaded yet"
     return None
+
+
+def _make_linear(layer: nn.Module, weight: Tensor, bias: Tensor) -> None:
+    has_bias = bias.any() or isinstance(getattr(layer, "bias", None), Tensor)
+    for held in (
+        layer._parameters,
+        layer._buffers,
+        layer._modules,
+        layer._load_state_dict_pre_hooks,
+    ):
+        held.clear()
+    for name in [n for n, v in vars(layer).items() if isinstance(v, Tensor) or n == "bias"]:
+        del vars(layer)[name]
+    _change_class(layer, nn.Linear)
+    layer._parameters["weight"] = nn.Parameter(weight.contiguous(), False)
+    layer._parameters["bias"] = nn.Parameter(bias.clone(), False) if has_bias else None
+
+
+def _unparametrize(module: nn.Module) -> None:
+    """torch's own function would edit the class, which the copy shares with the original."""
+    names = list(packed_parameters(module))
+    if names and len(names) == len(module.get_submodule("parametrizations")._modules):
+        own = {n: getattr(module, n) for n in parameters_of(module)}
+        del module._modules["parametrizations"]
+        _change_class(module, type(module).__bases__[0])
+        module._parameters.clear()
+        module._parameters.update(own | {name: nn.Parameter(own[name], False) for name in names})
 
 
 def _change_class(layer: nn.Module, cls: type[nn.Module]) -> None:

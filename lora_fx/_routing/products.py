@@ -141,7 +141,8 @@ def one_matrix(x: Tensor, stack: Tensor, choice: Choice, exact: bool, whole: boo
             y: Tensor = _whole_by_groups(x, stack, choice.ids, choice.on)
             return y
         few_tokens = statically_known_true(math.prod(x.shape[:-1]) <= 2 * width)
-        if few_tokens and not statically_known_true(spans * forms.FEW <= slots):
+        cannot_sort = is_exporting() and torch.onnx.is_in_onnx_export()
+        if cannot_sort or (few_tokens and not statically_known_true(spans * forms.FEW <= slots)):
             # Reading all of the bank once takes an accelerator less time than copying from it.
             y = project(forms.as_spans(x), cast(stack, x.dtype).flatten(0, 1))
             y = y.unflatten(-1, (slots, -1))[torch.arange(spans, device=x.device), :, choice.ids]

@@ -51,7 +51,8 @@ def is_transformed() -> bool:
 
 
 def is_torchao(weight: object) -> bool:
-    return hasattr(weight, "_get_to_kwargs")  # of TorchAOBaseTensor; Dynamo can trace hasattr
+    """By a name of TorchAOBaseTensor's or NF4Tensor's, because Dynamo can trace hasattr."""
+    return hasattr(weight, "_get_to_kwargs") or hasattr(weight, "quantized_scalers")
 
 
 def same_class_parameter(parameter: nn.Parameter, requires_grad: bool) -> nn.Parameter:

@@ -12,11 +12,13 @@ from .. import __version__
 from .._errors import LoraError, LoraWarning, printable
 from .._libraries import load_integrations
 
+_DTYPES = ["float32", "bfloat16", "float16"]
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lora-fx",
-        description="Inspect, check, merge and extract LoRA adapters.",
+        description="Inspect, check, merge, convert and extract LoRA adapters.",
         epilog="Exit status: 0 on success, 1 if a check fails, 2 for bad input.",
     )
     parser.add_argument("--version", action="version", version=f"lora-fx {__version__}")
@@ -25,17 +27,22 @@ def _parser() -> argparse.ArgumentParser:
         "inspect": "list an adapter's layers, ranks, sizes and update norms",
         "check": "compare compiled with eager, and off with the base",
         "merge": "write a plain model with the adapter folded in",
+        "convert": "write any adapter that loads in PEFT's format or diffusers'",
     }
-    inspect, check, merge = [
+    inspect, check, merge, convert = [
         commands.add_parser(name, help=text, description=text) for name, text in about.items()
     ]
     adapter = "a folder, a weights file or a hub name"
     for command in (check, merge):
         command.add_argument("model", metavar="MODEL", help="a transformers folder or hub name")
-        command.add_argument(
-            "--dtype", choices=["float32", "bfloat16", "float16"], help="default: as stored"
-        )
-    for command in (inspect, merge):
+        command.add_argument("--dtype", choices=_DTYPES, help="default: as stored")
+    convert.add_argument("model", metavar="MODEL", help="a transformers model or a pipeline")
+    convert.add_argument("--to", choices=["peft", "diffusers"], default="peft")
+    convert.add_argument("--dtype", dest="to_dtype", choices=_DTYPES, default="float32")
+    convert.add_argument("--uniform", action="store_true", help="use one rank and one alpha")
+    convert.add_argument("--component", help="the one model of a pipeline to take, such as unet")
+    convert.set_defaults(dtype=None)  # the model's
+    for command in (inspect, merge, convert):
         command.add_argument("adapter", metavar="ADAPTER", help=adapter)
     check.add_argument(
         "adapter", metavar="ADAPTER", nargs="?", help=f"{adapter}; default: a new one"
@@ -43,12 +50,13 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--backend", default="inductor", help="torch.compile's backend (aot_eager is quick)"
     )
-    merge.add_argument("out", metavar="OUT", help="the folder to write")
+    for command in (merge, convert):
+        command.add_argument("out", metavar="OUT", help="the folder to write")
     merge.add_argument("--force", action="store_true", help="replace the model that OUT holds")
     merge.add_argument(
         "--dequantize", action="store_true", help="write a quantized MODEL as a plain one"
     )
-    for command in (inspect, check, merge):
+    for command in (inspect, check, merge, convert):
         command.add_argument("--revision", help="the adapter's revision on the hub")
         command.add_argument("--subfolder", help="the folder inside ADAPTER")
         command.add_argument("--filename", help="the weights file inside ADAPTER")
@@ -94,10 +102,11 @@ def _finite(value: object) -> object:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from . import _inspect, _models  # these import torch
+    from . import _convert, _inspect, _models  # these import torch
 
     load_integrations()
     commands = {"inspect": _inspect.inspect, "check": _models.check, "merge": _models.merge}
+    commands["convert"] = _convert.convert
     commands["extract"] = _models.extract
     try:
         with redirect_stdout(sys.stderr), warnings.catch_warnings(record=True) as caught:

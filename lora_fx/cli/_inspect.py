@@ -79,9 +79,10 @@ def inspect(options: Namespace) -> tuple[Json, str]:
                 "extras": sorted(set(roles) - {"a", "b"}),
             }
         )
-    if problems or not (layers or contents.tokens or own):
+    if problems or not (layers or contents.tokens or contents.differences or own):
         raise FileError(listing(f"cannot read {source.label}", problems or ["it holds no adapter"]))
-    whole = {key: list(t.shape) for key, t in (contents.plain | contents.tokens).items()}
+    others = contents.plain | contents.tokens | contents.differences
+    whole = {key: list(t.shape) for key, t in others.items()}
     count = sum(t.numel() for t in source.tensors.values())
     size, base = sum(t.nbytes for t in source.tensors.values()), config.base_model_name_or_path
     data: Json = {

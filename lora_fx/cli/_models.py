@@ -31,7 +31,7 @@ def _progress(message: str) -> None:
     print(f"lora-fx: {printable(message)}", file=sys.stderr, flush=True)
 
 
-def _load(options: Namespace) -> tuple["PreTrainedModel", lx.Adapter, list[str]]:
+def load_both(options: Namespace) -> tuple["PreTrainedModel", lx.Adapter, list[str]]:
     """The model, the adapter, and the model's tensors that neither has values for."""
     require("transformers", "transformers", f"lora-fx {options.command}")
     where = {name: getattr(options, name) for name in ("revision", "subfolder", "filename")}
@@ -52,7 +52,7 @@ def check(options: Namespace) -> tuple[Json, str]:
     """The report as data, and as text."""
     if options.backend not in (backends := torch.compiler.list_backends(exclude_tags=())):
         raise OptionError(f"unknown backend {options.backend!r}; torch has {', '.join(backends)}")
-    model, adapter, _ = _load(options)
+    model, adapter, _ = load_both(options)
     _progress(f"compiling on and off with {options.backend}, which can take minutes")
     report = lx.check(model, adapter, backend=options.backend, **checkpoints.example_input(model))
     return {"ok": report.ok, **dataclasses.asdict(report)}, str(report)
@@ -106,7 +106,7 @@ def merge(options: Namespace) -> tuple[Json, str]:
     out = Path(os.path.realpath(os.path.expanduser(options.out)))
     _require_free(options, out)
     old_weights = checkpoints.weights_in(out)
-    model, adapter, random = _load(options)
+    model, adapter, random = load_both(options)
     if random:
         title = f"neither {options.model} nor the adapter has these, so they would be random"
         raise FileError(listing(title, random, "Give the model that the adapter was trained on."))

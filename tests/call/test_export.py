@@ -175,3 +175,26 @@ def test_three_kinds_of_file_run_without_lora_fx(tmp_path):
     assert result.stdout.count("raised") == 6
     results = load_file(tmp_path / "results.safetensors")
     torch.testing.assert_close(results, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_bank_with_whole_heads_goes_to_onnx():
+    model = nn.Sequential(nn.Linear(6, 5), nn.Linear(5, 3)).eval().requires_grad_(False)
+    adapters = [randomized(lx.init(model, "0", rank=2, full="1"), seed) for seed in range(2)]
+    bank = lx.stack(adapters)
+    module = lx.exportable(model, bank.select([0, 1, -1]), row_axis=0)
+    arguments = module.tensors(bank.select([0, 1, -1])), torch.randn(3, 4, 6)
+    shapes = dynamic(arguments[1], [arguments[0]["ids"]], {0: ROWS})
+    program = torch.onnx.export(
+        module,
+        arguments,
+        input_names=[*arguments[0], "x"],
+        dynamic_shapes=shapes.dynamic_shapes(module, arguments),
+    )
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    alone = [*(dense_model(model, adapter) for adapter in adapters), model]
+    for ids in ([1, 0], [1, -1, 0, 0, 1, 1, 0, -1, 1]):
+        x = torch.randn(len(ids), 2, 6)
+        given = module.tensors(bank.select(ids)) | {"x": x}
+        inputs = {each.name: given[each.name].numpy() for each in session.get_inputs()}
+        expected = torch.stack([alone[i](row) for i, row in zip(ids, x, strict=True)])
+        assert_near(torch.from_numpy(session.run(None, inputs)[0]), expected)

@@ -255,11 +255,8 @@ def test_all_linear_puts_an_update_beside_a_quantized_layer(make, uncompiled, tm
     assert_near(lx.bind(model, lx.load(tmp_path, model))(x), expected)
     rows = lx.functional(model)(lx.stack([adapter]).select(torch.tensor([0, -1, 0])), x)
     assert_near(rows, torch.stack([expected[0], model(x)[1], expected[2]]))
-    for dequantize in (False, True):
-        with pytest.raises(lx.UnsupportedError, match="unmerged"):
-            lx.merge(model, adapter, dequantize=dequantize)
-    with pytest.raises(lx.UnsupportedError, match="without DoRA"):
-        lx.init(model, dora=True)
+    with pytest.raises(lx.UnsupportedError, match="dequantize=True"):
+        lx.merge(model, adapter)
 
 
 def test_an_update_beside_a_quantized_layer_compiles():

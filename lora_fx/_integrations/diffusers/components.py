@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeGuard
 
 from torch import nn
 
+from ..._errors import FileError
 from ..._libraries import require_api
 from ..._model.tree import is_a, is_subclass
 from ..._torch.constant import class_constant
@@ -36,6 +37,22 @@ def models_of(pipeline: "DiffusionPipeline") -> dict[str, nn.Module]:
     """Every component that is a module."""
     found = {name: vars(pipeline).get(name) for name in pipeline.config}
     return {name: model for name, model in found.items() if isinstance(model, nn.Module)}
+
+
+def load_pipeline(name: str) -> "DiffusionPipeline | None":
+    """The pipeline in a folder or a repository, or None if that holds some other model."""
+    from transformers.utils.hub import has_file
+
+    try:
+        if not has_file(name, "model_index.json"):
+            return None
+        from diffusers.pipelines.pipeline_utils import DiffusionPipeline
+
+        pipeline: DiffusionPipeline = DiffusionPipeline.from_pretrained(name)
+    except Exception as error:  # diffusers and the hub raise many kinds
+        reason = str(error).strip().partition("\n")[0]
+        raise FileError(f"cannot load the model {name!r}: {reason}") from error
+    return pipeline
 
 
 def loadable(cls: type) -> list[str]:

@@ -12,11 +12,17 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._files.source import respell
 from ..._torch.tensors import pytree
 from .components import UNET, kind_of
 
 State = dict[str, Tensor]
 _LOADER = "LoraLoaderMixin"
+_UNET_FIXES = (
+    (r"\.attentions\.\d+\.conv\.", ".upsamplers.0.conv."),  # in a block that has no attention
+    (r"\.in\.layers\.0\.", ".norm1."),
+    (r"\.out\.layers\.0\.", ".norm2."),
+)
 
 
 class Converted(NamedTuple):
@@ -68,17 +74,31 @@ def loader_for(denoiser: nn.Module, pipeline_class: type | None) -> type | None:
 def convert(state: State, loader: type, denoiser: nn.Module) -> list[tuple[str, Converted]]:
     """The tensors under diffusers' names. It raises whatever the converter raises."""
     if kind_of(denoiser) != UNET:
-        return _traced(state, loader)
+        return [(key, _corrected(key, c, state)) for key, c in _traced(state, loader)]
     # Given a whole file, the UNet's converter takes block 10 for block 1, and fails.
     layers: dict[str, State] = {}
     for key, tensor in state.items():
         layers.setdefault(key.partition(".")[0], {})[key] = tensor
     return [
-        # Where a block has no attention, it also takes the upsampler for one.
-        (re.sub(r"\.attentions\.\d+\.conv\.", ".upsamplers.0.conv.", key), converted)
+        (respell(key, _UNET_FIXES), converted)
         for layer in layers.values()
         for key, converted in _traced(layer, loader, unet_config=denoiser.config)
     ]
+
+
+def _corrected(key: str, converted: Converted, state: State) -> Converted:
+    """The converters for whole checkpoints only cut and reorder a layer's outputs, which are B's.
+
+    Of those for LoRA, FLUX.2's does not swap the last norm's shift and scale, Flux Control's and
+    HunyuanVideo's swap the halves of A too, and HunyuanVideo's cuts the text refiner's A in three.
+    """
+    for source in [source for source in converted.sources if not source.endswith(".alpha")]:
+        stored, is_last_norm = state[source], re.search(r"final_layer.adaLN_modulation.1", source)
+        if ".lora_A." in key and (is_last_norm or "self_attn_qkv" in source):
+            return converted._replace(tensor=stored)
+        if "norm_out.linear.lora_B." in key and is_last_norm:
+            return converted._replace(tensor=stored.roll(len(stored) // 2, 0))
+    return converted
 
 
 def _traced(state: State, loader: Any, **options: object) -> list[tuple[str, Converted]]:

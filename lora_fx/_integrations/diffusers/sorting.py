@@ -7,12 +7,14 @@ converter for the model, and what that would drop is refused.
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..._errors import FileError, listing
+from ..._files.keys import DIFFERENCE
 from ..._files.names import without_wrappers
 from ..._files.source import Source, respell
 from ..._model.tree import Modules
@@ -20,6 +22,7 @@ from ..._value.validate import is_number
 from .components import UNET, is_text_encoder, kind_of
 from .control import input_width
 from .converters import Converted, State, convert, loader_for
+from .differences import placed, take_differences, tensor_name
 
 COMPONENT = re.compile(r"(unet|transformer(?:_\d)?|text_encoder(?:_\d)?|connectors)\.(.*)")
 _KOHYA = re.compile(r"lora_(unet|transformer|te\d?)_([^.]+)\.(.*)")
@@ -42,6 +45,7 @@ _NOT_LORA = {
     "lora_mid": "a Tucker core is not LoRA",
 }
 Found = tuple[str, str, Converted]  # a component, a key as PEFT has it, and its tensor
+Rows = dict[str, list[tuple[str, str, Tensor]]]  # by stored key: components, layers and their rows
 
 
 @dataclass
@@ -81,17 +85,32 @@ def sorted_by_component(
             continue
         _refuse_other_factorisations(source.label, state)
         scales = _stored_scales(source.label, state)
-        magnitudes = _take_magnitudes(source.label, state)
-        context = modules_of(name), own, pipeline_class
-        found = _respelled(source.label, name, state, *context)
-        if magnitudes:
-            again = _respelled(source.label, name, state | magnitudes, *context)
-            found += _as_magnitudes(again, magnitudes)
+        magnitudes, differences = _take_magnitudes(source.label, state), take_differences(state)
+        modules = modules_of(name)
+        respelled = partial(_respelled, source.label, name, modules, own, pipeline_class)
+        found = respelled(state)
         for part, key, converted in found:
             _add(source.label, parts.setdefault(part, Part()), key, converted, scales)
         is_plain_peft = all(not part and key in state for part, key, _ in found)
-        if not name and not scales and is_plain_peft:
+        if found and not name and not scales and is_plain_peft:
             parts[""].is_scaled = False
+        for places in _by_rows(magnitudes, state, respelled).values():
+            for part, layer, rows in places:
+                parts[part].tensors[f"{layer}.lora_magnitude_vector"] = rows.flatten()
+
+        home = next((part for part, _, _ in found if not is_text_encoder(part)), name)
+        keys = _own_names(differences, modules, own)
+        guesses = {k: placed(keys[k], t, modules or {}) for k, t in differences.items()}
+        others = {key: differences[key] for key, (_, is_known) in guesses.items() if not is_known}
+        try:
+            by_rows = _by_rows(others, state, respelled)
+        except FileError as error:
+            title = f"cannot load {source.label}: found no tensor for one of these differences"
+            raise FileError(listing(title, list(map(repr, others)))) from error
+        for key, (guess, _) in guesses.items():
+            moved = [(p, layer + tensor_name(key), t) for p, layer, t in by_rows.get(key, ())]
+            for part, path, tensor in moved or [(home, *each) for each in guess.items()]:
+                _add_difference(source.label, parts.setdefault(part, Part()), path, tensor)
     return parts
 
 
@@ -111,9 +130,8 @@ def _refuse_other_factorisations(label: str, state: State) -> None:
 
 
 def _take_magnitudes(label: str, state: State) -> State:
-    """Take out each `dora_scale`, and give it the key and the shape of its layer's up projection.
+    """Take out each `dora_scale`, which the converters drop.
 
-    The converters drop it. In that guise, they cut and reorder it as they do that factor's rows.
     With a magnitude for each output, kohya's DoRA is ours. With one for each input it is not.
     """
     ups = {f["layer"]: key for key in state if (f := _FACTOR.fullmatch(key)) and not f["down"]}
@@ -125,7 +143,7 @@ def _take_magnitudes(label: str, state: State) -> State:
         elif values.ndim < 2 or values.shape != (*state[up].shape[:1], *[1] * (state[up].ndim - 1)):
             problems.append(f"{key!r} has shape {tuple(values.shape)}, not one value an output")
         else:
-            magnitudes[up] = values.expand(state[up].shape).clone()
+            magnitudes[key] = values
     if problems:
         way_out = (
             "DoRA that normalises each input is not PEFT's: merge it with the tool that trained "
@@ -135,14 +153,37 @@ def _take_magnitudes(label: str, state: State) -> State:
     return magnitudes
 
 
-def _as_magnitudes(found: list[Found], magnitudes: State) -> list[Found]:
-    """What has become of the results of `_take_magnitudes`, under PEFT's keys."""
-    return [
-        (part, f"{up[1]}.lora_magnitude_vector", Converted(rows.flatten(1)[:, 0].clone(), sources))
-        for part, key, (rows, sources) in found
-        if (up := re.fullmatch(r"(.*)\.lora_B(\.\w+)?\.weight", key))
-        and sources & magnitudes.keys()
-    ]
+def _by_rows(tensors: State, state: State, respelled: Callable[[State], list[Found]]) -> Rows:
+    """Where tensors go that have a row for each output of their layer.
+
+    The converters know only factors. So each layer gets a pair whose `b` numbers its rows, and they
+    cut and reorder that.
+    """
+    down, up = ("A", "B") if any(".lora_A." in key for key in state) else ("down", "up")
+    guise, keys, rows = dict(state), dict[str, list[str]](), Rows()
+    for key, tensor in tensors.items():
+        layer, height = key.rpartition(".")[0], tensor.shape[0] if tensor.ndim else 1
+        guise[f"{layer}.lora_{down}.weight"] = torch.ones(1, 1)
+        guise[f"{layer}.lora_{up}.weight"] = torch.arange(1.0, height + 1).unsqueeze(1)
+        if down == "down" or f"{layer}.alpha" in state:
+            guise[f"{layer}.alpha"] = torch.tensor(1.0)
+        keys.setdefault(f"{layer}.lora_{up}.weight", []).append(key)
+    for part, new, (numbers, sources) in respelled(guise) if tensors else ():
+        layer, is_up, _ = new.partition(".lora_B.")
+        for key in [key for source in sources if is_up for key in keys.get(source, ())]:
+            if not (len(numbers) and tensors[key].ndim):
+                raise FileError(f"{key!r} does not have a row for each output of its layer")
+            rows.setdefault(key, []).append((part, layer, tensors[key][numbers[:, 0].long() - 1]))
+    return rows
+
+
+def _add_difference(label: str, part: Part, path: str, difference: Tensor) -> None:
+    """Beside plain factors, that of a bias is the update's own bias, which follows a strength."""
+    layer, key = path.removesuffix(".bias"), f"{path}.{DIFFERENCE}"
+    roles = [f"{layer}.lora_{role}" in part.tensors for role in ("B.weight", "magnitude_vector")]
+    if roles == [True, False]:  # alpha does not scale a difference
+        key, difference = f"{layer}.lora_B.bias", difference.double() / part.scales.get(layer, 1.0)
+    _add(label, part, key, Converted(difference, frozenset()), {})
 
 
 def _stored_scales(label: str, state: State) -> dict[str, float]:
@@ -169,15 +210,8 @@ def _old_alpha(down: str) -> str:
     return respell(down, _SPELLINGS).removesuffix("lora_A.weight") + "alpha"
 
 
-def _respelled(
-    label: str,
-    name: str,
-    state: State,
-    modules: Modules | None,
-    own: Modules | None,
-    pipeline_class: type | None,
-) -> list[Found]:
-    """The tensors that are stored under one component's keys."""
+def _own_names(state: State, modules: Modules | None, own: Modules | None) -> dict[str, str]:
+    """Each stored key without its component, and as PEFT would spell it."""
     # kohya writes dots as underscores, which only the model's own names can undo.
     flattened = {n.replace(".", "_"): p for p in modules or () for n in (f"text_model.{p}", p)}
     keys = {}
@@ -187,6 +221,19 @@ def _respelled(
             layer, _, rest = key.partition(".")
             key = f"{flattened.get(layer, layer)}.{rest}"
         keys[stored] = respell(key, _SPELLINGS)
+    return keys
+
+
+def _respelled(
+    label: str,
+    name: str,
+    modules: Modules | None,
+    own: Modules | None,
+    pipeline_class: type | None,
+    state: State,
+) -> list[Found]:
+    """The tensors that are stored under one component's keys."""
+    keys = _own_names(state, modules, own)
     denoiser = modules[""] if modules and not is_text_encoder(name) else None
     found = [(name, key, Converted(state[k], frozenset([k]))) for k, key in keys.items()]
     foreign = {k: state[k] for k, key in keys.items() if _layer_of(key) not in (modules or ())}
@@ -256,8 +303,4 @@ def _add(label: str, part: Part, key: str, converted: Converted, scales: dict[st
         stored = [scales[s] for s in sources if s in scales and not s.endswith(".alpha")]
         part.scales[without_wrappers(down[1])] = stored[0] if stored else 1.0
         part.has_alphas |= bool(stored)
-    for source in sources:
-        if source.endswith(".diff_b"):  # a difference of biases, which alpha does not scale
-            downs = [f"{source.removesuffix('diff_b')}lora_{n}.weight" for n in ("down", "A")]
-            tensor = tensor.double() / next((scales[k] for k in downs if k in scales), 1.0)
     part.tensors[key] = tensor

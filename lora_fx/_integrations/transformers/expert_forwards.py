@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._errors import UnsupportedError
@@ -124,13 +125,14 @@ class _Config:
 def _stand_in(module: nn.Module, draw: Callable[..., Tensor]) -> Any:
     """A copy with random values, and without the stacks, the hooks or the adapter."""
     cls = plain_class(module)
+    cls = cls.__bases__[0] if is_parametrized(module) else cls  # whose stacks are no properties
     # torch.export intercepts `nn.Module.__call__` in all threads.
     twin: Any = object.__new__(type(cls.__name__, (cls,), {"__call__": cls.forward}))
     nn.Module.__init__(twin)
     attributes = vars(module) | module._parameters | module._buffers | module._modules
     for name, value in attributes.items():
         if isinstance(value, nn.Module):
-            value = None if name == SLOTS else _stand_in(value, draw)
+            value = None if name in (SLOTS, "parametrizations") else _stand_in(value, draw)
         elif isinstance(value, Tensor) and value.is_floating_point():
             value = None if name.endswith(("_proj", "_proj_bias")) else draw(*value.shape)
         if name == "training" or name not in (*STANDARD, "forward"):

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -63,7 +64,8 @@ class RoutedExperts(Experts):
 
         def project(name: str, x: Tensor) -> Tensor:
             bias = self._stack(f"{name}_bias")[pairs.experts] if module.has_bias else None
-            y = pairs.linear(x, self._stack(name), bias, module.is_transposed)
+            linear = partial(pairs.linear, bias=bias, transposed=module.is_transposed)
+            y = self._by_stack(name, x, linear)
             return self._updated(name, x, y, choice)
 
         return routed(module, pairs, project, x, weights)
@@ -87,14 +89,14 @@ class Llama4Experts(Experts):
         if len(given) != 1 or not self._has_only_factors(("gate_up_proj", "down_proj")):
             return super()._run(args, kwargs)
         require_same_forward(self.base)
-        count = self._stack("down_proj").shape[0]
+        count = cast(Tensor, self._outline("down_proj")).shape[0]
         x = given[0].unflatten(0, (count, -1))
         spans = self._count_spans(x[0])
         pairs = torch.arange(count * spans, device=x.device)
         choice = self._choice_of_pairs(pairs % spans, pairs // spans, count)
 
         def project(name: str, x: Tensor) -> Tensor:
-            y = torch.bmm(x, self._stack(name))
+            y = self._by_stack(name, x, torch.bmm)
             x, by_pair = [t.reshape(count * spans, -1, t.shape[-1]) for t in (x, y)]
             return self._updated(name, x, by_pair, choice, flipped=True).reshape(y.shape)
 

@@ -26,6 +26,10 @@ from tests.helpers.pipelines import (
 FILE = "pytorch_lora_weights.safetensors"
 
 
+def updates(adapter):
+    return {key: (f.scale * f.b @ f.a).detach() for key, f in adapter.items()}
+
+
 def as_diffusers_loads(pipe, source):
     theirs = copy.deepcopy(pipe)
     theirs.load_lora_weights(copy.deepcopy(source))
@@ -37,20 +41,43 @@ def as_diffusers_loads(pipe, source):
 @pytest.mark.parametrize("family", SCALE_HOLDER)
 def test_diffusers_reads_what_is_saved(family, tmp_path):
     pipe = build(family)
-    adapter = trained(pipe, rank={"to_q": 3, "*": 2}, alpha={"to_v": -0.7, "*": 5})
+    ranks = {"to_q": 3, "*": 2} | ({"fc1": 4} if family in ("sd", "flux") else {})
+    adapter = trained(pipe, rank=ranks, alpha={"to_v": -0.7, "*": 5})
     lx.save(lx.bind(pipe, adapter), tmp_path)
     assert_near(as_diffusers_loads(pipe, tmp_path), generate(dense(pipe, adapter)))
-    for source in (tmp_path, tmp_path / FILE):
-        assert lx.load(source, pipe).fingerprint() == adapter.fingerprint()
+    assert lx.load(tmp_path, pipe).fingerprint() == adapter.fingerprint()
+    for source in (tmp_path / FILE, load_file(tmp_path / FILE)):  # with the header, and without
+        assert_near(updates(lx.load(source, pipe)), updates(adapter))
+
+
+def test_comfyui_knows_the_names_and_needs_no_alpha(tmp_path):
+    pipe, block = build("sd"), "mid_block.attentions.0.transformer_blocks.0"
+    layers = {
+        f"unet.{block}.attn1.to_q": f"unet.{block}.attn1.processor.to_q_lora",
+        f"unet.{block}.attn2.to_out.0": f"unet.{block}.attn2.processor.to_out_lora",
+        f"unet.{block}.ff.net.2": f"unet.{block}.ff.net.2.lora",
+        "text_encoder.encoder.layers.1.mlp.fc1": (
+            "text_encoder.text_model.encoder.layers.1.mlp.fc1.lora_linear_layer"
+        ),
+    }
+    adapter = trained(pipe, list(layers), rank=4, alpha=8)
+    lx.save(adapter, tmp_path)
+    state = load_file(tmp_path / FILE)
+    got = {
+        k: state.pop(f"{n}.up.weight") @ state.pop(f"{n}.down.weight") for k, n in layers.items()
+    }
+    assert_near(dict(sorted(got.items())), updates(adapter))
+    assert not state
 
 
 @pytest.mark.parametrize("options", [{}, {"dora": True}, {"lora_bias": True}])
 def test_convolutions_and_variants(options, tmp_path):
     pipe = build("sd")
-    adapter = trained(pipe, ["conv1", "to_v", "fc1"], **options)
+    adapter = trained(pipe, ["conv1", "to_v", "to_out.0", "fc1"], **options)
     lx.save(adapter, tmp_path)
-    assert_near(as_diffusers_loads(pipe, tmp_path), generate(dense(pipe, adapter)))
-    assert lx.load(tmp_path / FILE, pipe).fingerprint() == adapter.fingerprint()
+    expected = generate(dense(pipe, adapter))
+    assert_near(as_diffusers_loads(pipe, tmp_path), expected)
+    assert_near(generate(lx.bind(pipe, lx.load(tmp_path / FILE, pipe))), expected)
 
 
 def test_a_pipeline_and_its_denoiser_read_each_others_files(tmp_path):
@@ -59,7 +86,8 @@ def test_a_pipeline_and_its_denoiser_read_each_others_files(tmp_path):
     lx.save(bound, tmp_path / "all")
     lx.save(bound.unet, tmp_path / "unet")
     for source in (tmp_path / "all", tmp_path / "all" / FILE):
-        assert_near(lx.load(source, pipe.unet, component="unet"), bound.unet.adapter, 0)
+        own = lx.load(source, pipe.unet, component="unet")
+        assert_near(updates(own), updates(bound.unet.adapter))
         with pytest.raises(lx.FileError, match="component="):
             lx.load(source, pipe.unet)
     ours = lx.load(tmp_path / "unet", pipe)
@@ -191,9 +219,9 @@ def test_other_tools_files_give_diffusers_image(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "key"),
     [
-        ("flux kohya", "lora_unet_double_blocks_1_txt_mlp_0.diff_b"),
+        ("flux kohya", "lora_unet_double_blocks_1_nothing.diff"),
         ("flux comfyui", "text_encoders.t5xxl.transformer.encoder.block.0.q.lora_up.weight"),
-        ("wan comfyui", "diffusion_model.blocks.0.norm3.diff"),
+        ("wan comfyui", "diffusion_model.blocks.0.norm1.diff"),
         ("qwen comfyui", "diffusion_model.img_in.alpha"),
     ],
 )
