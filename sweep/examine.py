@@ -10,6 +10,7 @@ from .build import NotBuilt, build, described
 from .checks import CHECKS, NARROWING, NotApplicable, fullgraph, off, on
 from .inputs import IMAGES, SOUNDS, takes_media
 from .outputs import WrongResult
+from .scores import log_probs
 from .subject import Subject
 
 PASSES, REFUSED, WRONG, CRASHED, NOT_BUILT = "passes", "refused", "wrong", "crashed", "not built"
@@ -29,7 +30,7 @@ def examine(name, compiles, announce=lambda step: None):
     record = {"class": type(model).__name__, "inputs": list(rows[0]), "experts": subject.experts}
     record["text_only"] = takes_media(model) and not {*IMAGES, *SOUNDS} & rows[0].keys()
     checks = record["checks"] = {"init": _attempt(Subject.make_adapters, subject)}
-    for check in CHECKS if subject.layers else ():
+    for check in (*CHECKS, log_probs) if subject.layers else ():
         if compiles or check is not fullgraph:
             announce(check.__name__)
             layers = subject.layers
@@ -49,7 +50,7 @@ def _attempt(check, subject):
     refusals = []
     while True:
         try:
-            if not subject.layers and check in CHECKS:
+            if not subject.layers and check is not Subject.make_adapters:
                 raise NotApplicable("every layer has been refused")
             subject.forward.plan.warned_apart = False
             check(subject)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from .._call.conventions import Args, Kwargs, Method
 from .._call.engine import run
+from .._call.scoring import score
 from .._call.traced import ADAPTED
 from .._errors import UnsupportedError
 from .._model.exposure import globals_in, names_in, steps_of
@@ -69,7 +70,7 @@ def enter(
     module: Entrance, method: Method, enabled: bool | Tensor, args: Args, kwargs: Kwargs
 ) -> Any:
     """Return `method(module, *args, **kwargs)` with the adapter applied exactly once."""
-    if _is_inside(module, enabled):
+    if method is not score and _is_inside(module, enabled):
         return method(module, *args, **kwargs)
     binding, path, below = module._lora_fx_binding, module._lora_fx_path, module._lora_fx_below
     generating = method is getattr(module._lora_fx_class, "generate", None)
@@ -79,9 +80,21 @@ def enter(
         binding.plan.warned = True  # the outer call cannot see which layers this one reaches
     kind = BoundCall if binding.home is None else TenantCall
     call = kind(module, binding, path, below, enabled, (args, kwargs), generating)
-    if is_eager:
-        return with_switch(binding, enabled, run, call, method, args, kwargs)
-    return run(call, method, args, kwargs)
+    start, given = (score, (args, kwargs)) if method is score else (run, (method, args, kwargs))
+    return with_switch(binding, enabled, start, call, *given) if is_eager else start(call, *given)
+
+
+def log_probs(
+    self: Entrance,
+    input_ids: Tensor,
+    *,
+    labels: Tensor | None = None,
+    temperature: float = 1.0,
+    enabled: bool | Tensor = True,
+    **kwargs: Any,
+) -> Any:
+    """As `lx.functional(model).log_probs`, with the adapter that is bound."""
+    return enter(self, score, enabled, (input_ids, labels, temperature), kwargs)
 
 
 @never_a_graph(callees=True)
@@ -139,6 +152,8 @@ def entering_methods(cls: type[nn.Module], is_root: bool) -> dict[str, Method]:
         methods["__call__"] = entering(cls.__call__)
     elif is_root:
         methods["__call__"] = entering(nn.Module.__call__, _has_hooks_to_run)
+    if is_root and not hasattr(cls, "log_probs"):
+        methods["log_probs"] = with_own_code(log_probs, f"log_probs_{next(_NUMBERS)}")
     for name in set(dir(cls)) - set(dir(nn.Module)):
         method = inspect.getattr_static(cls, name)
         if not isinstance(method, FunctionType) or name.startswith("__"):

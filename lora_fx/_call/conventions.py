@@ -88,6 +88,20 @@ class CallConvention:
         """
         return None
 
+    # For `log_probs`.
+
+    def scoring_arguments(self, model: nn.Module) -> Kwargs | None:
+        """What the model is called with, unless the caller says otherwise."""
+        return None
+
+    def scoring_refusal(self, model: nn.Module) -> str | None:
+        """Why the model's logits do not predict the next token of its input, if they do not."""
+        return None
+
+    def sequence_starts(self, kwargs: Mapping[str, object]) -> Tensor | None:
+        """True for each token that begins a sequence, if the arguments tell."""
+        return None
+
     # For `generate`. Each gives wrappers for methods of the model, with their names.
 
     def follow_tokens(self, model: nn.Module, steps: Steps) -> tuple[str, Method] | None:

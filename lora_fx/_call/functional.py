@@ -16,6 +16,7 @@ from .._libraries import load_integrations
 from .._model.pipelines import pipeline_library
 from .._model.row_axes import RowAxis
 from .._model.tree import walk
+from .._routing.route import Route
 from .._torch.constant import with_own_code
 from .._torch.dynamo import never_a_graph
 from .._value.adapter import Adapter
@@ -27,6 +28,7 @@ from .conventions import Args, Kwargs, Method
 from .engine import run, run_base
 from .plan import Plan
 from .requirements import require_averaged_gradients, require_independent_rows
+from .scoring import score
 
 
 class Functional(nn.Module):
@@ -51,6 +53,34 @@ class Functional(nn.Module):
             raise OptionError(f"a {type(self.model).__name__} has no generate method")
         return self._apply_adapter(adapter, enabled, _generate, args, kwargs)
 
+    def log_probs(
+        self,
+        adapter: Value,
+        input_ids: Tensor,
+        *,
+        labels: Tensor | None = None,
+        temperature: float = 1.0,
+        enabled: bool | Tensor = True,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Each token's log-probability under a causal model, without holding all the logits.
+
+        Args:
+            adapter: As for a call.
+            input_ids: (rows, tokens).
+            labels: The tokens to score, in the same places; by default `input_ids`.
+            temperature: What the logits are divided by.
+            enabled: As for a call.
+            **kwargs: For the model, such as `attention_mask` or `position_ids`.
+
+        Returns:
+            (rows, tokens), in fp32 or wider. Place t has that of `labels[t]`, given the tokens
+            before t. A label of -100 has 0, and so has the first place of each sequence.
+        """
+        args = input_ids, labels, temperature
+        found: Tensor = self._apply_adapter(adapter, enabled, score, args, kwargs)
+        return found
+
     @never_a_graph(callees=False)
     def _apply_adapter(
         self,
@@ -62,6 +92,8 @@ class Functional(nn.Module):
     ) -> Any:
         require_value(adapter)
         if is_off(enabled) or adapter is None:
+            if method is score:
+                return score(Call(self.model, self.plan, Route(), {}), args, kwargs)
             return run_base(self.model, method, args, kwargs)
         if isinstance(adapter, Adapter):
             adapter = gather(adapter)
@@ -116,7 +148,8 @@ class _Holder(nn.Module):
 
     @never_a_graph(callees=False)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return run(self._describe(args, kwargs), self.state[3], args, kwargs)
+        call, method = self._describe(args, kwargs), self.state[3]
+        return score(call, args, kwargs) if method is score else run(call, method, args, kwargs)
 
     def _tensors(self) -> Sequence[Tensor]:
         if self.names == (_CARRIER,):
@@ -179,9 +212,9 @@ def functional(model: object, *, row_axis: RowAxis = None, synced: bool = False)
             something else averages its gradients.
 
     Returns:
-        `forward(adapter, /, *args, enabled=True, **kwargs)`, which also has a `generate` that
-        takes the same. `adapter` is an `Adapter`, a selection from a bank, or None for the base.
-        `enabled` is a bool, with a graph for each value, or a bool tensor.
+        `forward(adapter, /, *args, enabled=True, **kwargs)`, with a `generate` that takes the
+        same, and `log_probs`. `adapter` is an `Adapter`, a selection from a bank, or None for the
+        base. `enabled` is a bool, with a graph for each value, or a bool tensor.
 
     Example:
         >>> model = nn.Linear(4, 3).requires_grad_(False)
@@ -194,8 +227,11 @@ def functional(model: object, *, row_axis: RowAxis = None, synced: bool = False)
     if not isinstance(model, nn.Module):
         return cast(Functional, pipeline_library(model).functional(model, row_axis, synced))
     if model not in _CLASSES:
-        forward = with_own_code(Functional.forward, f"forward_{next(_NUMBERS)}")
-        _CLASSES[model] = type("Functional", (Functional,), {"forward": forward})
+        methods = {
+            name: with_own_code(getattr(Functional, name), f"{name}_{next(_NUMBERS)}")
+            for name in ("forward", "log_probs")
+        }
+        _CLASSES[model] = type("Functional", (Functional,), methods)
     return _CLASSES[model](model, row_axis, synced)
 
 

@@ -16,7 +16,7 @@ from .._torch.tensors import is_transformed
 from .._view.twins import StandsForTensor
 
 _PROPERTIES = ("dtype", "device", "shape", "ndim", "layout", "requires_grad", "is_cuda", "is_meta")
-_METADATA = (
+METADATA = (
     *[getattr(Tensor, name).__get__ for name in _PROPERTIES],
     *[Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.element_size],
 )
@@ -66,7 +66,7 @@ class LazyTensor(Tensor, StandsForTensor):
         if isinstance(first, LazyTensor):
             layer, name = _layer_and_name(first)
             # An offloading hook drops a weight by sending it to the meta device.
-            if func in _METADATA or (func is Tensor.to and "meta" in map(str, args[1:2])):
+            if func in METADATA or (func is Tensor.to and "meta" in map(str, args[1:2])):
                 like = layer.own(name)
                 return func(layer.dense(name) if like is None else like, *args[1:], **kwargs)
             if not torch.compiler.is_compiling():

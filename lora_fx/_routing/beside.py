@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from .._layers.matmul import cast, per_span, select
 from .._layers.rules import Embedding, Rule, look_up
 from .._value.entries import Factors
 from . import gains
 from .choice import Choice, is_readable
+from .dropout import Dropped
 from .products import one_matrix, product
 
 
@@ -33,18 +33,21 @@ def adapted(base: Base, f: Factors, x: Tensor, y: Tensor, choice: Choice) -> Ten
     if f.active is not None and is_readable(y) and choice.among(f.active).is_idle(y, f):
         f = f._replace(magnitude=None)  # the bank has room for DoRA, but no span chose it
     rule = base.rule
-    dropped = _dropout(x, choice.dropout(f)) if has_dropout(base.module, f) else x
+    drops = has_dropout(base.module, f) and x.is_floating_point()
+    dropped = Dropped(x, choice.dropout(f)) if drops else None
     down = None if rule.is_matrix_product else partial(rule.down, base.module)
     if type(rule) is Embedding and choice.slots_differ:
         update = _embedding_update(base.module, f, x, choice, f.compute_dtype or y.dtype)
+    elif dropped is not None:
+        update = dropped.through(partial(product, f=f, choice=choice, down=down, dtype=y.dtype))
     elif f.bias is None and f.magnitude is None and rule.feature_axis == -1:
-        return product(dropped, f, choice, y, down=down)
+        return product(x, f, choice, y, down=down)
     else:
-        update = product(dropped, f, choice, down=down, dtype=y.dtype)  # (..., out)
+        update = product(x, f, choice, down=down, dtype=y.dtype)  # (..., out)
     if (bias := choice.bias(f)) is not None:
         update = update + per_span(bias.to(update.dtype), update, 1)
     if f.magnitude is not None:
-        update = _dora(base, f, choice, update, y if dropped is x else base.run(dropped))
+        update = _dora(base, f, choice, update, y if dropped is None else dropped.through(base.run))
     if rule.feature_axis != -1:
         update = update.movedim(-1, rule.feature_axis)
     return select(choice.any_on, (y + update).to(y.dtype), y)
@@ -52,15 +55,6 @@ def adapted(base: Base, f: Factors, x: Tensor, y: Tensor, choice: Choice) -> Ten
 
 def has_dropout(module: nn.Module, f: Factors) -> bool:
     return (not isinstance(f.dropout, (int, float)) or f.dropout > 0) and module.training
-
-
-def _dropout(x: Tensor, rate: float | Tensor) -> Tensor:
-    if not x.is_floating_point():
-        return x
-    if isinstance(rate, Tensor):
-        kept = torch.rand_like(x, dtype=torch.float32) >= per_span(rate, x)
-        return torch.where(kept, x * per_span(1 / (1 - rate), x).to(x.dtype), 0)
-    return F.dropout(x, rate)
 
 
 def _embedding_update(

@@ -39,6 +39,7 @@ def test_the_command_saves_resumes_and_fails_on_a_wrong_result(tmp_path):
     assert [record["outcome"] for record in saved.values()] == expected
     assert saved["qwen3_moe"]["experts"]
     assert outcomes(saved["qwen3_moe"])["generate_rows"] == "passes"
+    assert outcomes(saved["qwen3_moe"])["log_probs"] == "passes"
     assert "`patchtst` it takes no text" in (tmp_path / "report.md").read_text()
 
 

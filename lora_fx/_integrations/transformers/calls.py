@@ -1,6 +1,7 @@
 """How a transformers model is called: its arguments, and each step of its `generate`."""
 
 import functools
+import inspect
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -13,7 +14,7 @@ from ..._call.layer import Layer
 from ..._errors import RowError, UnsupportedError
 from ..._libraries import first, require_names
 from ..._model.references import SCALARS
-from ..._model.tree import Modules, is_a, unwrap
+from ..._model.tree import Modules, is_a, plain_class, unwrap
 from ..._routing.joining import Outputs
 from ..._routing.route import Route
 from ..._routing.spans import RowsLost
@@ -56,6 +57,31 @@ class TransformersCalls(CallConvention):
 
     def layer_class(self, cls: type) -> type[Layer] | None:
         return experts_layer_class(cls)
+
+    def scoring_arguments(self, model: nn.Module) -> Kwargs | None:
+        """With a cache, sequences that are packed into a row would attend to each other."""
+        taken = inspect.signature(plain_class(model).forward).parameters
+        is_theirs = is_a(model, "transformers", "PreTrainedModel")
+        return (
+            {"use_cache": False} if is_theirs and taken.keys() & {"use_cache", "kwargs"} else None
+        )
+
+    def scoring_refusal(self, model: Any) -> str | None:
+        if not is_a(model, "transformers", "PreTrainedModel"):
+            return None
+        is_stock = _swallows_keywords(plain_class(model))
+        if model.config.is_encoder_decoder or (is_stock and not model.can_generate()):
+            return (
+                f"log_probs is for a causal language model with its head, and a "
+                f"{type(model).__name__} is none: take the logits from its own output"
+            )
+        return None
+
+    def sequence_starts(self, kwargs: Mapping[str, object]) -> Tensor | None:
+        positions = kwargs.get("position_ids")
+        if not isinstance(positions, Tensor) or positions.ndim != 2:
+            return None
+        return positions == 0
 
     def follow_tokens(self, model: Any, steps: Steps) -> tuple[str, Method] | None:
         """Every way of decoding hands this method the sequence so far, outside any graph."""
