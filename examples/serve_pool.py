@@ -14,7 +14,7 @@ import lora_fx as lx
 
 PROMPTS = ["The weather today is", "My favourite food is", "On Monday we", "The best advice is"]
 
-options = arguments(__doc__, SMOLLM, steps=15, adapters=None, slots=8, rank=16, tokens=16)
+options = arguments(__doc__, SMOLLM, steps=15, adapters=None, slots=8, tokens=16)
 model, tokenizer = load(options.model)
 
 
@@ -46,12 +46,10 @@ def stream(manager, titles):
 
 
 def serve(root):
-    # A request's name is looked up in this table, and never joined to a path.
-    folders = {path.parent.name: path.parent for path in sorted(root.glob("*/adapter_config.json"))}
+    folders = [path.parent.name for path in sorted(root.glob("*/adapter_config.json"))]
     if not folders:
         raise SystemExit(f"no subfolder of {root} has an adapter_config.json")
-    bank = lx.Bank.empty(model, slots=int(options.slots), rank=int(options.rank))
-    pool = lx.Pool(bank, lambda name: lx.load(folders[name], model))
+    pool = lx.Pool.from_folder(model, root, slots=int(options.slots))
     cache = transformers.ContinuousBatchingConfig(
         page_size=32, num_blocks=128, max_batch_tokens=256
     )

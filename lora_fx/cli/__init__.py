@@ -18,7 +18,7 @@ _DTYPES = ["float32", "bfloat16", "float16"]
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lora-fx",
-        description="Inspect, check, merge, convert and extract LoRA adapters.",
+        description="Inspect, check, merge, convert, extract and serve LoRA adapters.",
         epilog="Exit status: 0 on success, 1 if a check fails, 2 for bad input.",
     )
     parser.add_argument("--version", action="version", version=f"lora-fx {__version__}")
@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--json", action="store_true", help="print JSON")
     _add_extract(commands.add_parser)
+    _add_serve(commands.add_parser)
     return parser
 
 
@@ -90,6 +91,26 @@ def _add_extract(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--experts", action="store_true", help="also give factors to fused experts")
     add("--force", action="store_true", help="replace the adapter that OUT holds")
     add("--json", action="store_true", help="print JSON")
+
+
+def _add_serve(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    text = "serve a folder of adapters behind OpenAI's API"
+    add = add_parser("serve", help=text, description=text).add_argument
+    add("model", metavar="BASE", help="a transformers folder or hub name")
+    add("--adapters", metavar="FOLDER", required=True, help="it has a subfolder for each adapter")
+    add("--api-key", metavar="KEY", help="default: $LORA_FX_API_KEY, or none")
+    add("--dtype", choices=_DTYPES, help="default: as stored")
+    add("--max-length", type=int, help="tokens in a request; default: the model's, up to 8192")
+    for name, default, about in [
+        ("--host", "127.0.0.1", "the address to listen on"),
+        ("--port", 8000, "0 takes a free one"),
+        ("--device", "cpu", "where the model runs"),
+        ("--slots", 16, "adapters that are ready at once"),
+        ("--cache-tokens", 16384, "the size of the KV cache"),
+        ("--max-queue", 256, "choices that wait or run"),
+        ("--max-body", 2**20, "bytes in a request"),
+    ]:
+        add(name, type=type(default), default=default, help=f"{about}; default: {default}")
 
 
 def _finite(value: object) -> object:
@@ -109,6 +130,10 @@ def _run(options: argparse.Namespace) -> int:
     commands["convert"] = _convert.convert
     commands["extract"] = _models.extract
     try:
+        if options.command == "serve":  # it shows its warnings as they come
+            from ._serve import serve
+
+            return serve(options)
         with redirect_stdout(sys.stderr), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", LoraWarning)
             data, text = commands[options.command](options)

@@ -19,7 +19,17 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 ORDER = [
     *["_errors", "_libraries", "_released", "__init__", "_torch", "_value", "_distributed"],
     *["_layers", "_routing", "_model", "_view", "_call", "_bind", "_export", "_check"],
-    *["_files", "_many", "_integrations", "_training", "_api", "testing", "cli", "__main__"],
+    *[
+        "_files",
+        "_many",
+        "_integrations",
+        "_training",
+        "_serving",
+        "_api",
+        "testing",
+        "cli",
+        "__main__",
+    ],
 ]
 LIBRARIES = "transformers|accelerate|diffusers|trl|peft|bitsandbytes|torchao|opacus|deepspeed"
 
