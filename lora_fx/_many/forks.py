@@ -20,8 +20,10 @@ _HELD = ExitStack()
 
 
 def _before() -> None:
-    for lock in (_WRITING, _NAMES, *[pool._changed for pool in list(POOLS)]):
-        _HELD.enter_context(lock)
+    _HELD.enter_context(_WRITING)
+    _HELD.enter_context(_NAMES)
+    for pool in list(POOLS):
+        _HELD.enter_context(pool._changed)
 
 
 def _in_parent() -> None:

@@ -11,7 +11,7 @@ from operator import itemgetter
 import torch
 from torch import Tensor, nn
 
-from .._errors import MismatchError, OptionError
+from .._errors import LoraError, MismatchError, OptionError
 from .._layers.rules import rule_of
 from .._model.describe import describe
 from .._model.fit import require_fit
@@ -71,10 +71,11 @@ class Room:
         """The tenant has left."""
 
     def try_with(self, trial: Callable[[Selection], None]) -> None:
-        """Grow only to a bank that passes this trial, on a choice for each of two tokens."""
+        """Raise unless the bank passes this trial, on a choice for each of two tokens."""
+        trial(self.bank.select([[-1, -1]]))
 
     def write(self, slot: int, name: str, adapter: Adapter) -> Bank | None:
-        """Fill the slot, or return the adapter's own bank. One thread makes all of these calls."""
+        """Fill the slot, or return the adapter's own bank. One thread makes all changes."""
         if refill.fits(self._stored(), untied(adapter)):
             self.bank._write(slot, self.bank._filling(adapter), name)
         elif not self._grow(slot, name, adapter):
@@ -124,6 +125,10 @@ class GrowingRoom(Room):
     def __init__(self, model: nn.Module, slots: int, headers: Mapping[str, Header]) -> None:
         self._model, self._modules, self._dtype = model, dict(walk(model)), base_dtype(model)
         self._sizes = {n: (max(h.ranks.values(), default=0), h.size) for n, h in headers.items()}
+        super().__init__(self._first_bank(slots, headers))
+
+    def _first_bank(self, slots: int, headers: Mapping[str, Header]) -> Bank:
+        model = self._model
         rules = {path: rule for path, m in self._modules.items() if (rule := rule_of(m))}
         if not rules:
             raise OptionError(f"a {type(model).__name__} has no layer that an adapter can change")
@@ -141,7 +146,7 @@ class GrowingRoom(Room):
             a, b = torch.zeros(rank * count, width), torch.zeros(out, rank)
             entries[path] = Factors(a, b, torch.ones(()))
         origin = describe(model, entries, ())
-        super().__init__(blank(self._placed(Adapter(entries)), slots, origin, model))
+        return blank(self._placed(Adapter(entries)), slots, origin, model)
 
     def admit(self, name: str, adapter: Adapter) -> None:
         require_fit(self._model, adapter)
@@ -152,6 +157,15 @@ class GrowingRoom(Room):
         self._sizes.pop(name, None)
 
     def try_with(self, trial: Callable[[Selection], None]) -> None:
+        """Later banks must pass it too. If the usual layers do not, their adapters run apart."""
+        try:
+            super().try_with(trial)
+        except LoraError:
+            if any(self.bank._held):
+                raise
+            new = self._first_bank(len(self.bank), {})
+            new._pool, self.bank = self.bank._pool, new
+            super().try_with(trial)
         self._trial = trial
 
     def _placed(self, adapter: Adapter) -> Entries:

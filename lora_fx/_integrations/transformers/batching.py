@@ -85,11 +85,10 @@ def continuous_batching(
         manager = kept
     else:
         del kept  # its cache may take most of the device's memory
-        _try(decoder, pool.bank.select([[-1, -1]]))
+        pool._writer.submit(pool._room.try_with, partial(_try, decoder)).result()
         # The engine switches its model to eval mode and to another attention, and edits configs.
         own = owned_copy(decoder, lambda _: False)
         manager = make_manager(own, pool, *copy.deepcopy(configs))
-    pool._room.try_with(partial(_try, decoder))
     manager._begin(warmup)
     try:
         yield manager

@@ -106,8 +106,9 @@ def running_engine(
     import transformers
 
     known = context_length(model)
-    max_length = max_length or min(known or math.inf, cache_tokens, _DEFAULT_LENGTH)
-    if max_length > min(known or math.inf, cache_tokens):
+    most = min(known or cache_tokens, cache_tokens)
+    max_length = max_length or min(most, _DEFAULT_LENGTH)
+    if max_length > most:
         raise OptionError(
             f"--max-length is {max_length}, but the model has {known} positions and "
             f"--cache-tokens is {cache_tokens}"
@@ -133,7 +134,7 @@ def running_engine(
             ) from error
         ends = model.generation_config.eos_token_id
         ends = [ends] if isinstance(ends, int) else list(ends or ())
-        yield Engine(manager, pool, tokenizer, ends, int(max_length))
+        yield Engine(manager, pool, tokenizer, ends, max_length)
 
 
 @torch.no_grad()

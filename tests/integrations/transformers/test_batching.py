@@ -437,6 +437,16 @@ def test_a_folder_of_all_kinds_is_served_side_by_side(family, blocks, tmp_path, 
     assert max(len(step) for step in steps) > 3
 
 
+def test_a_folder_is_served_though_its_usual_layers_cannot_differ_by_token(tmp_path):
+    model = build("deepseek_v3")
+    for name, targets in {"a": "all-linear", "b": "all-linear", "o": ["o_proj"]}.items():
+        lx.save(randomized(lx.init(model, targets, rank=2), ord(name)), tmp_path / name)
+    server = folder_server(model, tmp_path)
+    with server.running():
+        server.serve(*[(name, prompt(6)) for name in [*"abo", None]])
+    assert [each.name for each in server.pool.report().loaded if not each.apart_bytes] == ["o"]
+
+
 def test_an_adapter_that_cannot_differ_by_token_runs_alone_and_its_failure_is_its_own(
     tmp_path, monkeypatch
 ):
