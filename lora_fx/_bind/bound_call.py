@@ -212,7 +212,8 @@ class _LateLayer(FrozenLayer):
         return self._use(_forward, *args, **kwargs)
 
     def dense(self, name: str) -> Tensor:
-        return self._use(lambda layer: layer.dense(name).clone())  # the original is freed on return
+        dense: Tensor = self._use(lambda layer: layer.dense(name).clone())
+        return dense  # a clone, since the original is freed on return
 
     def is_own_product(self, name: str, lookup: bool) -> bool:
         return self._use(Layer.is_own_product, name, lookup)

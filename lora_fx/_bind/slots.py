@@ -27,7 +27,9 @@ R = TypeVar("R")
 
 
 _DROPOUT = "input_dropout"  # not "dropout", which names a bank's tensor of rates
-_BARE = pack({"": Factors(*[torch.empty(0)] * 3)})[0]  # the layout of factors alone
+_BARE = pack({"": Factors(torch.empty(0), torch.empty(0), torch.empty(0))})[
+    0
+]  # the layout of factors alone
 
 
 class Slots(nn.Module):

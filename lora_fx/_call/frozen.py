@@ -13,6 +13,7 @@ from .._layers.rules import ON_REGISTER, OPAQUE, Rule, find_rule
 from .._model.tree import SLOTS, plain_class
 from .._torch.constant import class_constant
 from .._torch.dynamo import begin_overlay, end_overlay, overlay
+from .._view.stores import Stores
 from .._view.twins import alike, make_twin, own
 from .lazy import LazySource, LazyTensor, eager_lazy, traced_lazy
 
@@ -134,7 +135,11 @@ class FrozenLayer(LazySource):
         values = {name: values[name] if name in values else self.own(name) for name in self.names}
         if not is_dynamo_compiling():
             given = _GivenTensors(self, values)
-            twin = make_twin(module, (), given, []) if module is self.base else alike(module, given)
+            twin = (
+                make_twin(module, (), given, Stores())
+                if module is self.base
+                else alike(module, given)
+            )
             return self._forward_on(twin, args, kwargs)
         try:
             begin_overlay()

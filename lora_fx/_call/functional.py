@@ -98,7 +98,8 @@ class _Holder(nn.Module):
     other threads share that, and a checkpoint runs it again after the call has returned.
     """
 
-    __setattr__ = object.__setattr__  # a module's own would double the time of `functional_call`
+    # A module's own would double the time of `functional_call`.
+    __setattr__: Any = object.__setattr__
 
     @never_a_graph(callees=True)
     def __init__(

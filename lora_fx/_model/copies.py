@@ -90,12 +90,11 @@ class Copier:
         elif isinstance(original, CellType) and isinstance(twin, CellType):
             twin.cell_contents = follow(original.cell_contents)
         elif isinstance(original, FunctionType) and isinstance(twin, FunctionType):
-            follow(original.__closure__)  # a copy has its cells already, but `redirect` may not
             twin.__defaults__ = follow(original.__defaults__)
             twin.__kwdefaults__ = follow(original.__kwdefaults__)
         elif isinstance(original, partial) and isinstance(twin, partial):
-            held = (original.func, original.args, original.keywords)
-            twin.__setstate__((*map(follow, held), {}))  # type: ignore[attr-defined]
+            keywords = {name: follow(value) for name, value in original.keywords.items()}
+            twin.__setstate__((follow(original.func), follow(original.args), keywords, {}))  # type: ignore[attr-defined]
         if type(twin) is not dict:
             for name, value in attributes(original).items():
                 set_attribute(twin, name, follow(value))
@@ -172,7 +171,8 @@ def _refill(target: object, source: object, follow: Follow) -> None:
 
 class _InPlace(Copier):
     def blank(self, value: object) -> object:
-        return value
+        # Functions share their cells with others, which must keep what they have.
+        return super().blank(value) if isinstance(value, (FunctionType, CellType)) else value
 
 
 def redirect(value: T, stand_ins: Mapping[int, object], *, in_place: bool) -> T:

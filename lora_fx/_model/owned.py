@@ -29,7 +29,7 @@ def copy_with_methods(
     modules = list(model.modules())
     parameters = {id(p): p for m in modules for p in m._parameters.values() if p is not None}
     twins: dict[int, Any] = {k: _parameter(p, requires_grad(p)) for k, p in parameters.items()}
-    copies = twins | {id(module): shallow(module) for module in modules}
+    copies: dict[int, Any] = twins | {id(module): shallow(module) for module in modules}
     others = []  # the attributes that need more than a look-up, which are few
     for module in modules:
         state = vars(copies[id(module)])

@@ -5,6 +5,7 @@ partials, bound methods, closures and hooks. A copy of the model has to copy tho
 would lead back to the original. This file finds them, and `copies.py` copies them.
 """
 
+import enum
 import functools
 import gc
 import logging
@@ -81,8 +82,8 @@ def can_copy(cls: type) -> bool:
     """Whether an object of this class can be made again with other contents."""
     if issubclass(cls, nn.Module):
         return True
-    if hasattr(cls, "__del__") or issubclass(cls, threading.Thread):
-        return False  # a second owner would release what the first still uses
+    if hasattr(cls, "__del__") or issubclass(cls, (threading.Thread, enum.Enum)):
+        return False  # there can be only one: a second would release what the first still uses
     if cls in (*REBUILT, *weakref.ProxyTypes):
         return True
     if issubclass(cls, (*CONTAINERS, functools.partial, SimpleNamespace)):

@@ -29,7 +29,8 @@ class Fingerprint:
     def __init__(
         self, modules: Sequence[nn.Module], variables: Variables, leading: Set[int]
     ) -> None:
-        states = list(map(vars, modules))
+        states = self._states = list(map(vars, modules))
+        self._sizes = list(map(len, states))
         children = self._children = list(map(itemgetter("_modules"), states))
         self.links: list[object] = [
             *map(len, children),
@@ -63,15 +64,23 @@ class Fingerprint:
         self.links.append(held)
 
     def places(self) -> list[object]:
-        """Where a twin may have been stored since: in what was looked into, or as a child."""
-        now = list(chain.from_iterable(map(dict.values, self._children)))
-        has_twins = any(issubclass(cls, Twin) for cls in set(map(type, now)))
-        return [*self._values, *(now if has_twins else ())]
+        """Where a twin may have been put since, other than through a twin.
+
+        That is in what was looked into, in a table of hooks, in a new attribute, or as a child.
+        """
+        states = self._states
+        found = [*self._values, *filter(None, chain.from_iterable(map(_HOOKS, states)))]
+        if list(map(len, states)) != self._sizes:
+            found += [x for state in states for name, x in [*state.items()] if name not in STANDARD]
+        children = list(chain.from_iterable(map(dict.values, self._children)))
+        has_twins = any(issubclass(cls, Twin) for cls in set(map(type, children)))
+        return [*found, *(children if has_twins else ())]
 
 
 def reachable(starts: Iterable[Link]) -> list[Link]:
     """The starts and what they hold, as far as the first modules."""
-    found, seen = [], set()
+    found: list[Link] = []
+    seen = set()
     for start in starts:
         pending, most = deque([start]), len(found) + MOST_OBJECTS
         while pending and len(found) < most:

@@ -12,14 +12,16 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from .._model.copies import Copier, attributes, redirect, set_attribute
+from .._model.copies import Copier, attributes, redirect
 from .._model.references import REBUILT, References, can_copy
 from .._model.tree import plain_class
 from .._torch.dynamo import never_a_graph, uncompiled
-from .fingerprint import Fingerprint, reachable
-from .mirrors import MIRRORED, Mirror, fill_mirror, make_mirror
+from .._torch.modules import STANDARD
+from .fingerprint import Fingerprint
+from .mirrors import Mirror, fill_mirror
+from .stores import Stores
 from .survey import Survey
-from .twins import Adaptation, StandsForTensor, Twin, attributes_of, make_twin, override, own
+from .twins import Adaptation, Twin, attributes_of, make_twin, override, own
 
 T = TypeVar("T")
 
@@ -44,12 +46,11 @@ class View(Copier):
     ) -> None:
         super().__init__(survey.leading)
         self._layers, self._on_compiled = layers, on_compiled
-        self._layer_ids = set(map(id, layers.values()))
-        self._stored: list[object] = []
+        self._stores = Stores(layers.values())
         parents = []
         for module in modules:
             if (names := survey.redirected.get(key := id(module))) is not None:
-                twin = self.copies[key] = make_twin(module, names, layers.get(key), self._stored)
+                twin = self.copies[key] = make_twin(module, names, layers.get(key), self._stores)
                 if names or isinstance(module, Twin):
                     parents.append((module, twin, names))
         for parent in parents:
@@ -76,31 +77,26 @@ class View(Copier):
                 return layer.forward
         if (function := uncompiled(value)) is not None:
             return self._on_compiled(super().make(value), self.follow(function))
-        return self._mirror(value) if isinstance(value, MIRRORED) else super().make(value)
-
-    def _mirror(self, container: object) -> Mirror:
-        mirror = self.copies[id(container)] = make_mirror(container, self._stored)
-        fill_mirror(mirror, self.follow)
-        if type(container) not in MIRRORED:  # a subclass may have attributes too
-            for name, value in attributes(container).items():
-                if not name.startswith("_lora_fx_"):
-                    set_attribute(mirror, name, self.follow(value))
-        return mirror
+        return super().make(value)
 
     def blank(self, value: object) -> object:
         if isinstance(value, (*REBUILT, functools.partial)):
             return super().blank(value)
         held = attributes(value) | own(value)
         names = tuple([name for name, item in held.items() if id(item) in self.leading])
-        return make_twin(value, names, None, self._stored)
+        return make_twin(value, names, None, self._stores)
 
     def fill(self, original: object, twin: object) -> None:
         if isinstance(twin, Twin):
             held = attributes(original) | own(original)
             led = {name: self.follow(x) for name, x in held.items() if id(x) in self.leading}
             own(twin).update(own(original) | led)
-        else:
-            super().fill(original, twin)
+            if isinstance(twin, Mirror):
+                fill_mirror(twin, self.follow)
+            return
+        super().fill(original, twin)
+        if isinstance(twin, FunctionType) and id(vars(original)) not in self.leading:
+            twin.__dict__ = vars(original)
 
     @never_a_graph(callees=True)
     def method(self, function: Callable[..., T]) -> Callable[..., T]:
@@ -112,31 +108,16 @@ class View(Copier):
         return redirect(function, self.copies, in_place=False)
 
     def take_out_of(self, model: nn.Module, before: Fingerprint | None) -> None:
-        """Put the real objects back wherever the call has stored a twin on the model.
-
-        Otherwise the model would keep the adapter. The model is searched only if a twin shows in
-        what was stored through twins or in what the fingerprint looked at, or if there is none.
-        """
-
-        def is_mine(value: object) -> bool:
-            return self._real(value) is not value
-
-        starts = [(0, "", value) for value in (*self._stored, *(before.places() if before else ()))]
-        self._stored.clear()
-        if before is None or any(is_mine(value) for _, _, value in reachable(starts)):
-            found = References([model], ends=is_mine).objects
-            if reals := {key: self._real(x) for key, x in found.items() if is_mine(x)}:
-                redirect(model, reals, in_place=True)
-
-    def _real(self, value: Any) -> object:
-        """What a twin, an adapted forward or a lazy tensor of this view stands for."""
-        cls = type(value)
-        if issubclass(cls, (Twin, Mirror)):
-            return value._lora_fx_real if value._lora_fx_stored is self._stored else value
-        if cls is MethodType:
-            layer, name = value.__self__, "forward"
-        elif issubclass(cls, StandsForTensor):
-            layer, name = value.source
-        else:
-            return value
-        return getattr(layer.base, name) if id(layer) in self._layer_ids else value
+        """Leave no twin on the model. A recomputation still has to find those that were there."""
+        if not self._stores.take_out_of(model, None if before is None else before.places()):
+            return
+        references, known = References([model]), self.leading
+        self.leading = known | references.leading_to(self._layers, copyable=True)
+        for key, twin in list(self.copies.items()):
+            if isinstance(twin, Twin) and key in references.objects:
+                for name, value in attributes(twin._lora_fx_real).items():
+                    is_new = id(value) in self.leading and own(twin).get(name, value) is value
+                    if is_new and name not in STANDARD and "_lora_fx_" not in name:
+                        override(twin, name, self(value))
+                if isinstance(twin, Mirror):
+                    fill_mirror(twin, self)

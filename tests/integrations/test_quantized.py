@@ -14,7 +14,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers.integrations import bitnet
 
 import lora_fx as lx
-from lora_fx._routing import beside
+from lora_fx._routing import gains
 from lora_fx.cli import main
 from lora_fx.testing import assert_near, randomized
 from tests.helpers.scalars import compiled
@@ -321,5 +321,5 @@ def test_a_bank_stores_doras_gain_for_a_quantized_base(scheme, tmp_path, monkeyp
     expected = forward(adapter, **INPUTS).logits
     bank = lx.Bank.empty(model, slots=2, rank=2, dora=True)
     bank.set_(1, adapter)
-    monkeypatch.delattr(beside, "dora_gain")  # so the call cannot work it out
+    monkeypatch.delattr(gains, "dora_gain")  # so the call cannot work it out
     assert_near(forward(bank.select([1, 1, 1]), **INPUTS).logits, expected)

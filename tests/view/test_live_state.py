@@ -1,14 +1,19 @@
 """Law 4: the model's own code sees the model's own state, live, whenever and wherever it runs."""
 
 import copy
+import dataclasses
+import enum
 import functools
 import gc
+import sys
 import threading
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
+import pydantic
 import pytest
 import torch
 from torch import nn
@@ -235,3 +240,195 @@ def test_a_call_inside_a_call_applies_both_adapters():
     assert (grads(p), grads(q)) == ([14, 7], [9, 6])
     with pytest.raises(lx.UnsupportedError, match="already has an adapter"):
         forward(P("block.1"), one())
+
+
+STORED = {
+    "layer": (lambda m: m.fc, lambda held: held),
+    "list": (lambda m: [m.fc], lambda held: held[0]),
+    "closure": (lambda m: lambda x: m.fc(x), lambda held: held),
+    "helper": (lambda m: Box(m.fc), lambda held: held.item),
+}
+stored = pytest.mark.parametrize(("hold", "take"), STORED.values(), ids=STORED)
+
+
+@stored
+def test_a_layer_that_is_stored_has_no_adapter_for_anyone_else(hold, take):
+    def run(m, x):
+        m.held = hold(m)
+        return take(m.held)(x).item(), elsewhere()
+
+    def elsewhere():
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(lambda: take(sys.modules[__name__].SHARED.held)(one())).result()
+
+    model = Wrapper(run, fc=unit())
+    with mock.patch(f"{__name__}.SHARED", model, create=True):
+        forward = lx.functional(model)
+        assert [forward(p, one()) for p in (P("fc"), Q("fc"))] == [(3, 1), (7, 1)]
+
+
+@stored
+@pytest.mark.parametrize("way", ["before", "inside", "in a dict"])
+def test_a_recomputation_finds_the_adapter_in_what_the_forward_stored(hold, take, way):
+    def run(m, x):
+        def part(x):
+            if way == "inside":
+                m.held = hold(m)
+            return take(m.table["held"] if way == "in a dict" else m.held)(x)
+
+        if way == "in a dict":
+            m.table["held"] = hold(m)
+        else:
+            m.held = hold(m)
+        return checkpoint(part, x, use_reentrant=True)
+
+    model = Wrapper(run, fc=unit())
+    model.table, forward = {}, lx.functional(model)
+    for adapter, expected in [(P("fc"), [2, 1]), (Q("fc"), [3, 2])]:
+        forward(adapter, one().requires_grad_()).backward()
+        assert grads(adapter) == expected
+        assert take(model.table.get("held") or model.held)(one()).item() == 1
+
+
+def test_an_object_that_the_forward_makes_and_stores_is_the_one_on_the_model():
+    def run(m, x):
+        m.box = box = Box([m.fc])
+        box.item.append("later")
+        y = m.box.item[0](x)
+        y.register_hook(lambda grad: setattr(box, "grad", grad.item()))
+        return y
+
+    model = Wrapper(run, fc=unit())
+    (5 * lx.functional(model)(P("fc"), one())).backward()
+    assert (model.box.item, model.box.grad) == ([model.fc, "later"], 5)
+
+
+class Late(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.norm, self.step = unit(), nn.Identity(), None
+
+    @functools.cached_property
+    def route(self):
+        return [self.fc]
+
+    @property
+    def probe(self):
+        return self.probed
+
+    @probe.setter
+    def probe(self, x):
+        self.probed = self.fc(x)
+
+    def forward(self, x):
+        if self.step == "cached":
+            return self.route[0](x)
+        if self.step == "setter":
+            self.probe = x
+            return self.probe
+        if self.step == "hook" and not self.norm._forward_hooks:
+            self.norm.register_forward_hook(lambda _, __, y: self.fc(y))
+        return self.norm(x) if self.step == "hook" else self.fc(x)
+
+
+@pytest.mark.parametrize("step", ["cached", "setter", "hook"])
+def test_a_later_call_leaves_no_adapter_on_the_model(step):
+    model = Late()
+    forward = lx.functional(model)
+    forward(P("fc"), one())
+    model.step = step
+    outputs = forward(P("fc"), one()), model(one()), forward(Q("fc"), one())
+    assert [y.item() for y in outputs] == [3, 1, 7]
+
+
+class Steps(list):
+    calls = 0
+
+    def __call__(self, x):
+        self.calls += 1
+        return self[0](x)
+
+
+class Registry(dict):
+    calls = property(lambda self: self["calls"])
+
+    def __call__(self, x):
+        super().__setitem__("calls", self.get("calls", 0) + 1)
+        return self["layer"](x)
+
+
+class Attributes(dict):
+    __setattr__, __getattr__ = dict.__setitem__, dict.get
+
+    def __call__(self, x):
+        self.calls = (self.calls or 0) + 1
+        return self.layer(x)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    layer: nn.Module
+    calls: int = 0
+
+    def __call__(self, x):
+        object.__setattr__(self, "calls", self.calls + 1)
+        object.__setattr__(self, "layer", self.layer)
+        assert self == copy.copy(self) != Frozen(None)
+        return copy.copy(self).layer(x)
+
+
+class Proxy:
+    def __init__(self, layer):
+        vars(self).update(inner=layer, calls=0)
+
+    def __getattr__(self, name):
+        return getattr(self.__dict__["inner"], name)
+
+    def __call__(self, x):
+        vars(self)["calls"] += 1
+        return self.forward(x)
+
+
+class Validated(pydantic.BaseModel, arbitrary_types_allowed=True):
+    layer: nn.Module
+    calls: int = 0
+
+    def __call__(self, x):
+        self.calls += 1
+        return self.layer(x)
+
+
+def counting_closure(layer):
+    def function(x):
+        function.calls += 1
+        return layer(x)
+
+    function.calls = 0
+    return function
+
+
+HELPERS = {
+    "list": lambda layer: Steps([layer]),
+    "dict": lambda layer: Registry(layer=layer),
+    "attribute dict": lambda layer: Attributes(layer=layer),
+    "frozen": Frozen,
+    "proxy": Proxy,
+    "pydantic": lambda layer: Validated(layer=layer),
+    "closure": counting_closure,
+}
+
+
+@both
+@pytest.mark.parametrize("kind", HELPERS)
+def test_a_helper_of_any_class_runs_the_adapted_layer_and_keeps_its_state(bind, kind):
+    model = Wrapper(lambda m, x: m.helper(x), fc=unit())
+    model.helper = HELPERS[kind](model.fc)
+    call, keeper = adapted(bind, model, P("fc"))
+    assert [call(one()).item(), call(one()).item(), keeper.helper.calls] == [3, 3, 2]
+
+
+def test_a_layer_in_an_enum_is_refused_by_name():
+    model = Wrapper(lambda m, x: m.mode.value(x), fc=unit())
+    model.mode = enum.Enum("Mode", {"ONLY": model.fc}).ONLY
+    with pytest.raises(lx.UnsupportedError, match="'fc'"):
+        lx.functional(model)(P("fc"), one())

@@ -20,7 +20,7 @@ import lora_fx as lx
 from lora_fx._integrations.transformers import batching_internals as internals
 from lora_fx._integrations.transformers import batching_release
 from lora_fx._many import tickets
-from lora_fx._routing import beside
+from lora_fx._routing import gains
 from lora_fx.testing import dense_model, max_graphs, randomized
 from tests.helpers.counting import counting
 from tests.helpers.memory import live_bytes
@@ -676,6 +676,6 @@ def test_the_example_serves_a_folder_that_peft_wrote(run, tmp_path, monkeypatch)
 
 def test_the_engines_copy_of_the_model_uses_doras_stored_gain(monkeypatch):
     server = Server(model=build("llama", num_hidden_layers=1), dora=True)
-    monkeypatch.delattr(beside, "dora_gain")  # so no step can work it out
+    monkeypatch.delattr(gains, "dora_gain")  # so no step can work it out
     with server.running():
         server.serve(*MIXED)
