@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType, FunctionType
@@ -14,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from .._errors import UnsupportedError
 from .._model.references import References
 from .._torch.tensors import innermost_mode, pop_mode, push_mode
-from .twins import Twin, alike, override
+from .twins import Twin, alike, override, own
 
 # What applies a weight to an input, or turns it round for that.
 _PRODUCTS = frozenset(
@@ -67,13 +68,17 @@ class Audit(TorchFunctionMode):
 
     def stop_after_one_step(self, twin: nn.Module) -> None:
         """The later steps of `generate` go the way of the first."""
-        forward = alike(twin).forward
+        before, running = alike(twin), weakref.ref(twin)
 
-        @functools.wraps(forward)
+        @functools.wraps(before.forward)
         def step(*args: object, **kwargs: object) -> object:
-            result = forward(*args, **kwargs)
+            result = before.forward(*args, **kwargs)
             if not torch.compiler.is_compiling():
                 self.stop()
+                # A compiled step is guarded on the twin's class, which later calls must share.
+                object.__setattr__(running(), "__class__", type(before))
+                own(running()).pop("forward", None)
+                own(running()).update({k: x for k, x in own(before).items() if k == "forward"})
             return result
 
         override(twin, "forward", step)

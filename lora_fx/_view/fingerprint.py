@@ -56,7 +56,9 @@ class Fingerprint:
             if id(value) in leading or issubclass(cls, nn.Module):
                 held.add((holder, name, id(value)))
             if isinstance(value, FunctionType):
-                self.code.add(value.__code__)
+                # torch's own functions name none of the user's globals, and some are made late.
+                is_torchs = value.__globals__.get("__name__", "").startswith("torch.")
+                self.code.update(() if is_torchs else [value.__code__])
             elif issubclass(cls, nn.Parameter):
                 self.code.add(id(value))
             elif not is_dead_end(cls):

@@ -219,7 +219,7 @@ def alike(twin: T, layer: Adaptation | None = None) -> T:
 def override(twin: object, name: str, value: object) -> None:
     """Give the twin, and not the real object, this attribute."""
     assert isinstance(twin, Twin)
-    if name not in twin._lora_fx_own:
+    if name not in twin._lora_fx_own and name not in caches_of(twin._lora_fx_of):
         object.__setattr__(twin, "__class__", _twin_class(type(twin), (name,), None))
     twin._lora_fx_own[name] = value
 
@@ -234,6 +234,8 @@ _PASSING: weakref.WeakValueDictionary[_Key, type] = weakref.WeakValueDictionary(
 
 def _twin_class(cls: type, names: Names, adapted: Names | None) -> type:
     """`adapted` has the names of the tensors that a layer gives, if there is a layer."""
+    if not names and adapted is None and issubclass(cls, Twin):
+        return cls
     key = id(cls), names, adapted
     if (known := _LASTING.get(key) or _PASSING.get(key)) is not None:
         return known
@@ -242,6 +244,10 @@ def _twin_class(cls: type, names: Names, adapted: Names | None) -> type:
         members["forward"] = property(lambda twin: twin._lora_fx_layer.forward)
     members |= {name: _own_attribute(name) for name in names}
     members |= {name: _adapted_tensor(name) for name in adapted or ()}
+    for name, member in members.items():
+        if isinstance(member, property) and callable(method := getattr(cls, name, None)):
+            members[name] = _OverMethod(member.fget, member.fset)
+            vars(members[name])["__wrapped__"] = method
     # Libraries look their own classes up by name. Dynamo fixes the shape of all that it finds on
     # one of torch's, so under that name each number of rows would compile again.
     members["__module__"] = __name__ if cls.__module__.startswith("torch.") else cls.__module__
@@ -260,6 +266,13 @@ def _twin_class(cls: type, names: Names, adapted: Names | None) -> type:
     maker: Any = ABCMeta if issubclass(metaclass, ABCMeta) else type
     made = maker.__new__(metaclass, cls.__name__, bases, members)
     return (_PASSING if has_class_of_its_own(made._lora_fx_of) else _LASTING).setdefault(key, made)
+
+
+class _OverMethod(property):
+    """A property over a method. On the class it is that method, as in `type(self).forward`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return vars(self)["__wrapped__"](*args, **kwargs)
 
 
 def _bases(cls: type) -> tuple[type, ...]:

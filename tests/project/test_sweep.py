@@ -12,7 +12,7 @@ import transformers as T
 from torch import nn
 
 import lora_fx as lx
-from lora_fx._call import layer
+from lora_fx._call import functional
 from lora_fx.testing import assert_near, dense_model, randomized
 from sweep.build import build
 from sweep.examine import examine
@@ -43,12 +43,12 @@ def test_the_command_saves_resumes_and_fails_on_a_wrong_result(tmp_path):
 
 
 def test_it_notices_an_update_that_is_a_little_too_weak(monkeypatch):
-    product = layer.product
+    unpack = functional.unpack
 
-    def weak(x, factors, *rest):
-        return product(x, factors._replace(scale=0.98 * factors.scale), *rest)
+    def weak(*packed):
+        return {key: f._replace(scale=0.98 * f.scale) for key, f in unpack(*packed).items()}
 
-    monkeypatch.setattr(layer, "product", weak)
+    monkeypatch.setattr(functional, "unpack", weak)
     record = examine("llama", compiles=False)
     assert record["outcome"] == "wrong"
     found = outcomes(record)

@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import functools
 import gc
+import inspect
 import sys
 import threading
 import weakref
@@ -432,3 +433,14 @@ def test_a_layer_in_an_enum_is_refused_by_name():
     model.mode = enum.Enum("Mode", {"ONLY": model.fc}).ONLY
     with pytest.raises(lx.UnsupportedError, match="'fc'"):
         lx.functional(model)(P("fc"), one())
+
+
+def test_the_class_still_shows_a_method_that_a_hook_has_replaced():
+    model = Wrapper(lambda m, x: m.fc(x), fc=unit())
+
+    def hooked(module, x):
+        assert list(inspect.signature(type(module).forward).parameters) == ["self", "x"]
+        return type(module).forward(module, x)
+
+    model.forward = functools.partial(hooked, model)
+    assert lx.functional(model)(P("fc"), one()).item() == 3
