@@ -92,14 +92,11 @@ def _by_name(tensors: tuple[Tensor, ...]) -> dict[str, Tensor]:
 
 
 class _Holder(nn.Module):
-    """A module for one call, with an empty attribute for each of `names`.
+    """A module for one call, with an empty place for each of `names`.
 
     `functional_call` fills those and empties them on return. It never gets the model itself:
     other threads share that, and a checkpoint runs it again after the call has returned.
     """
-
-    # A module's own would double the time of `functional_call`.
-    __setattr__: Any = object.__setattr__
 
     @never_a_graph(callees=True)
     def __init__(
@@ -112,16 +109,16 @@ class _Holder(nn.Module):
         if names == (_CARRIER,):
             self.carrier: Any = None
         else:
-            vars(self).update(dict.fromkeys(names))
+            self._buffers.update(dict.fromkeys(names))
 
     @never_a_graph(callees=False)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return run(self._describe(args, kwargs), self.state[3], args, kwargs)
 
-    def _tensors(self) -> Sequence[Tensor]:
+    def _tensors(self) -> Sequence[Any]:
         if self.names == (_CARRIER,):
             return tuple(self.carrier.tensors)
-        return list(map(vars(self).__getitem__, self.names))
+        return list(self._buffers.values())
 
     @never_a_graph(callees=True)
     def _describe(self, args: Args, kwargs: Kwargs) -> Call:

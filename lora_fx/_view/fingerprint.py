@@ -84,6 +84,9 @@ def reachable(starts: Iterable[Link]) -> list[Link]:
     found: list[Link] = []
     seen = set()
     for start in starts:
+        if id(start[2]) in seen:  # as a config is that all blocks hold
+            found.append(start)
+            continue
         pending, most = deque([start]), len(found) + MOST_OBJECTS
         while pending and len(found) < most:
             found.append(link := pending.popleft())
