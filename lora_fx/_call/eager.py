@@ -128,7 +128,8 @@ def _begin(call: Call, method: Method, arguments: Args, is_compiled: bool, undo:
     if is_audited:
         real = [(call.facts(path).path, modules[number]) for number, path, _ in targets]
         real += call.originals([path for path, _ in real]).items()
-        audit = Audit(call.model, real, _path_of, arguments)
+        changed = {path: layers[id(module)].names for path, module in real if id(module) in layers}
+        audit = Audit(call.model, real, changed, _path_of, arguments)
         undo.append(audit.stop)
     if route is not None and route.generating:
         follow_steps(unwrap(twin), route)

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from .._errors import UnsupportedError
 from .._model.references import References
 from .._torch.tensors import innermost_mode, pop_mode, push_mode
-from .twins import Twin, alike, override, own
+from .twins import Names, Twin, alike, override, own
 
 # What applies a weight to an input, or turns it round for that.
 _PRODUCTS = frozenset(
@@ -33,6 +33,7 @@ class Audit(TorchFunctionMode):
     Args:
         model: The module that is called.
         watched: The real modules that must not run, each with its path.
+        changed: By path, the names of the tensors that the adapter changes.
         path_of: Gives the path of an object that runs in place of one, and None for any other.
         arguments: Those of the call. What they do with the base, as a teacher does, is no fault.
     """
@@ -41,6 +42,7 @@ class Audit(TorchFunctionMode):
         self,
         model: nn.Module,
         watched: Sequence[tuple[str, nn.Module]],
+        changed: Mapping[str, Names],
         path_of: Callable[[object], str | None],
         arguments: Iterable[object],
     ) -> None:
@@ -48,10 +50,10 @@ class Audit(TorchFunctionMode):
         self._paths, self._path_of = {id(module): path for path, module in watched}, path_of
         # A weight that another module has too is tied, and that module's to use.
         owners = Counter(id(p) for module in model.modules() for p in module._parameters.values())
-        tied = {p for p, m in watched if any(owners[id(w)] > 1 for w in _weights(m))}
-        self._weights = {id(w): p for p, m in watched if p not in tied for w in _weights(m)}
         # An offloading hook drops a layer's Parameter, and another layer's could then take its id.
-        self._kept = [weight for _, module in watched for weight in _weights(module)]
+        self._kept = [(path, _weights(module, changed.get(path, ()))) for path, module in watched]
+        tied = {path for path, weights in self._kept if any(owners[id(w)] > 1 for w in weights)}
+        self._weights = {id(w): p for p, weights in self._kept if p not in tied for w in weights}
         given = References(arguments, ends=lambda x: issubclass(type(x), nn.Module)).objects
         self._given = {key for key, value in given.items() if not isinstance(value, Tensor)}
         self._given_code = {f.__code__ for f in given.values() if isinstance(f, FunctionType)}
@@ -154,5 +156,5 @@ def _is_product(func: object) -> bool:
     return name in _PRODUCTS
 
 
-def _weights(module: nn.Module) -> list[Tensor]:
-    return [p for p in module._parameters.values() if p is not None and p.ndim > 1]
+def _weights(module: nn.Module, names: Names) -> list[Tensor]:
+    return [p for p in map(module._parameters.get, names) if p is not None and p.ndim > 1]

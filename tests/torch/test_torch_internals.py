@@ -170,6 +170,7 @@ moved = getattr(owner, name)
 delattr(owner, name)
 import lora_fx as lx
 from tests.helpers.scalars import P, chain, one
+lx.functional  # the package loads on first use
 setattr(owner, name, moved)  # torch itself still needs it
 
 forward, bank = lx.functional(chain()), lx.Bank.empty(chain(), slots=1, rank=1)

@@ -623,3 +623,11 @@ def test_a_callback_excuses_no_bypass_in_the_model_that_it_calls():
     model.forward = MethodType(lambda m, x, apply: apply(m[0], x), model)
     with mock.patch.dict(LAYERS, fc=block.fc), pytest.raises(lx.UnsupportedError, match="'0.fc'"):
         lx.functional(model)(P("0.fc"), one(), lambda module, x: module(x))
+
+
+@pytest.mark.parametrize("bind", [False, True])
+def test_a_weight_that_the_adapter_leaves_alone_may_be_read_beside_its_bias(bind):
+    model = Wrapper(lambda m, x: F.linear(x, m.fc.weight, m.fc.bias), fc=nn.Linear(1, 1))
+    adapter = lx.Adapter({"fc.bias": lx.Replacement(torch.full((1,), 5.0))})
+    y = lx.bind(model, adapter)(one()) if bind else lx.functional(model)(adapter, one())
+    assert y.item() == pytest.approx(model.fc.weight.item() + 5)
