@@ -125,13 +125,11 @@ def _by_name(tensors: tuple[Tensor, ...]) -> dict[str, Tensor]:
 
 
 class _Holder(nn.Module):
-    """A module for one call, with an empty attribute for each of `names`.
+    """A module for one call, with an empty place for each of `names`.
 
     `functional_call` fills those and empties them on return. It never gets the model itself:
     other threads share that, and a checkpoint runs it again after the call has returned.
     """
-
-    __setattr__ = object.__setattr__  # a module's own would double the time of `functional_call`
 
     @never_a_graph(callees=True)
     def __init__(
@@ -144,17 +142,17 @@ class _Holder(nn.Module):
         if names == (_CARRIER,):
             self.carrier: Any = None
         else:
-            vars(self).update(dict.fromkeys(names))
+            self._buffers.update(dict.fromkeys(names))
 
     @never_a_graph(callees=False)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         call, method = self._describe(args, kwargs), self.state[3]
         return score(call, args, kwargs) if method is score else run(call, method, args, kwargs)
 
-    def _tensors(self) -> Sequence[Tensor]:
+    def _tensors(self) -> Sequence[Any]:
         if self.names == (_CARRIER,):
             return tuple(self.carrier.tensors)
-        return list(map(vars(self).__getitem__, self.names))
+        return list(self._buffers.values())
 
     @never_a_graph(callees=True)
     def _describe(self, args: Args, kwargs: Kwargs) -> Call:
