@@ -177,6 +177,14 @@ def rows(s):
     _require_rows_as_alone(s, got, len(s.rows), _call)
 
 
+def ordinary_rows(s):
+    """With the default targets, as most adapters have. Other layers may have forced a slow way."""
+    if not s.ordinary:
+        raise NotApplicable("it has no default targets")
+    s.layers, s.ordinary = s.ordinary, []  # after a refusal, nothing more is tried
+    rows(s)
+
+
 def towers(s):
     """Rows with two images or clips, none and one, of two sizes where the family allows."""
     with without_us():
@@ -241,6 +249,7 @@ def _rows_or_refusal(s, count):
                 raise WrongResult(f"{error}, with adapters on {s.layers[:3]}") from None
 
 
-CHECKS = [on, off, gradients, generate, fullgraph, merge, lookalikes, rows, towers, generate_rows]
+CHECKS = [on, off, gradients, generate, fullgraph, merge, lookalikes, rows]
+CHECKS += [ordinary_rows, towers, generate_rows]
 # What these refuse, the checks after them would refuse too, so it stays left out.
 NARROWING = (on, rows)

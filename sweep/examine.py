@@ -7,7 +7,7 @@ import torch
 import lora_fx as lx
 
 from .build import NotBuilt, build, described
-from .checks import CHECKS, NARROWING, NotApplicable, fullgraph, off, on
+from .checks import CHECKS, NARROWING, NotApplicable, fullgraph, off, on, ordinary_rows
 from .inputs import IMAGES, SOUNDS, takes_media
 from .outputs import WrongResult
 from .scores import log_probs
@@ -31,7 +31,9 @@ def examine(name, compiles, announce=lambda step: None):
     record["text_only"] = takes_media(model) and not {*IMAGES, *SOUNDS} & rows[0].keys()
     checks = record["checks"] = {"init": _attempt(Subject.make_adapters, subject)}
     for check in (*CHECKS, log_probs) if subject.layers else ():
-        if compiles or check is not fullgraph:
+        if check is ordinary_rows and checks["rows"]["outcome"] in (PASSES, SKIPPED):
+            checks[check.__name__] = checks["rows"]  # which had these layers and more
+        elif compiles or check is not fullgraph:
             announce(check.__name__)
             layers = subject.layers
             checks[check.__name__] = _attempt(check, subject)

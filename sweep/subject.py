@@ -1,5 +1,6 @@
 """One model under test: its batch, two adapters, and what the dense formula says they give."""
 
+import contextlib
 import copy
 import re
 from collections import defaultdict
@@ -59,12 +60,14 @@ class Subject:
         self.shapes = self.input_shapes(self.batch)
         self.experts = has_fused_experts(model)
         self.forward = lx.functional(model)
-        self.layers, self._entries, self._dense = [], [], {}
+        self.layers, self.ordinary, self._entries, self._dense = [], [], [], {}
 
     def make_adapters(self):
         fresh = lx.init(self.model, is_target, rank=4, alpha=6, experts=self.experts)
         self._entries = [_trained(self.model, fresh, seed) for seed in (1, 2)]
         self.layers = list(fresh)
+        with contextlib.suppress(lx.TargetError):  # it has no linear layer
+            self.ordinary = [key for key in lx.init(self.model, rank=1) if key in fresh]
 
     def adapter(self, which=0):
         return lx.Adapter({key: self._entries[which][key] for key in self.layers})
