@@ -7,16 +7,16 @@ library's models round the place, or else the whole call. Each run has a view of
 import copy
 import warnings
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._errors import LoraWarning, RowError
+from .._errors import LoraError, LoraWarning, RowError
 from .._libraries import first
 from .._model.references import References
-from .._model.tree import join, locate, prefixes, unwrap, walk
+from .._model.tree import join, locate, plain_class, prefixes, unwrap, walk
 from .._routing.joining import Joiner, Outputs, plan_runs
 from .._routing.route import Route
 from .._routing.spans import SCATTERED, RowsLost
@@ -33,7 +33,7 @@ from .tensors import AdaptedTensors
 @never_a_graph(callees=False)
 def run_by_rows(call: Call, method: Method, args: Args, kwargs: Kwargs) -> Any:
     try:
-        prepare = partial(_prepare, call, (args, kwargs), ())
+        method, prepare = _entering(call, method), partial(_prepare, call, (args, kwargs), ())
         return run_then_undo(run_eager, call, method, args, kwargs, prepare)
     except RowsLost as error:
         route = call.route
@@ -44,7 +44,7 @@ def run_by_rows(call: Call, method: Method, args: Args, kwargs: Kwargs) -> Any:
             raise
         problem, path = error.args  # the error itself would keep the activations alive
     try:
-        result = _way_out(call, path, method, args, kwargs)
+        result = _uncompiled(_way_out, call, path, method, args, kwargs)
     except RowError as error:
         raise RowError(f"{problem}. One run for each adapter is no way out: {error}") from None
     if not call.plan.warned_apart and any(route.leaders()):
@@ -87,6 +87,17 @@ def method_at(path: str, name: str, model: nn.Module, /, *args: Any, **kwargs: A
 
 
 @never_a_graph(callees=True)
+def _entering(call: Call, method: Method) -> Method:
+    """A bound model starts at the forward of its class, which would pass a splitter by."""
+    known = call.plan.splitters
+    if call.path not in known:
+        modules = dict(walk(call.model))
+        known[call.path] = {k: v for c in CONVENTIONS for k, v in c.splitters(modules).items()}
+    is_split = ("", "forward") in known[call.path] and method is plain_class(call.model).forward
+    return partial(method_at, "", "forward") if is_split else method
+
+
+@never_a_graph(callees=True)
 def _prepare(
     call: Call,
     inputs: tuple[Args, Kwargs],
@@ -95,24 +106,35 @@ def _prepare(
     layers: list[FrozenLayer],
 ) -> None:
     """Have the libraries' splitters, and the way out for each of `parts`, run in the view."""
-    known, route = call.plan.splitters, call.route
+    route = call.route
     assert route is not None
-    if call.path not in known:
-        modules = dict(walk(call.model))
-        known[call.path] = {k: v for c in CONVENTIONS for k, v in c.splitters(modules).items()}
-    for (path, name), splitter in known[call.path].items():
-        if isinstance(module := locate(twin, path), Twin):
+    wrappers = []  # all are made before any is set, so that none leads to another
+    for (path, name), splitter in call.plan.splitters[call.path].items():
+        module: Any = locate(twin, path)
+        if isinstance(module, Twin):
             own = copy.copy(route) if route.by_token else route  # `generate` moves it along
             for_span = partial(_in_step, call, own, partial(method_at, path, name))
             has_shares, method = partial(_has_shares, layers), getattr(alike(module), name)
-            real, whole = locate(call.model, path), join(call.path, path)
-            assert real is not None
-            split = Split(whole, real, own, inputs, method, for_span, has_shares)
-            wrapper = torch.compiler.disable(partial(splitter, split))
-            wrapper.__wrapped__ = method  # `generate` reads its signature
-            override(module, name, wrapper)
+            split = Split(join(call.path, path), own, inputs, method, for_span, has_shares)
+            wrappers.append((module, name, _in_place_of(method, partial(splitter, split))))
     for path in parts:
-        override(module := locate(twin, path), "forward", _part(call, path, alike(module)))
+        module = locate(twin, path)
+        wrapper = _in_place_of(alike(module).forward, partial(_run_part, call, path))
+        wrappers.append((module, "forward", wrapper))
+    for wrapped in wrappers:
+        override(*wrapped)
+
+
+def _in_place_of(method: Method, function: Method) -> Method:
+    """`generate` reads the signature. The function reads its inputs' values, so no graph has it."""
+    return update_wrapper(partial(_uncompiled, function), method)
+
+
+def _plainly(function: Method, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+_uncompiled: Method = torch.compiler.disable(_plainly)
 
 
 def _in_step(call: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -129,7 +151,6 @@ def _has_shares(layers: list[FrozenLayer]) -> bool:
     return not all(isinstance(layer, AdaptedTensors) and layer.leave_rows() for layer in uneven)
 
 
-@torch.compiler.disable
 def _way_out(call: Call, path: str, method: Method, args: Args, kwargs: Kwargs) -> Any:
     """Start the call again, with ever larger parts round `path` run once for each adapter."""
     outputs = _outputs(call, "", args, kwargs)
@@ -164,17 +185,12 @@ def _part_round(call: Call, path: str, tried: list[str]) -> str | None:
     return None
 
 
-def _part(call: Call, path: str, twin: Any) -> Method:
-    @torch.compiler.disable
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        try:
-            outputs = _outputs(call, path, args, kwargs)
-            return _run_apart(call, outputs, partial(method_at, path, "forward"), args, kwargs)
-        except RowError as error:
-            raise RowsLost(str(error), join(call.path, path)) from None
-
-    forward.__wrapped__ = twin.forward  # `generate` reads its signature
-    return forward
+def _run_part(call: Call, path: str, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        outputs = _outputs(call, path, args, kwargs)
+        return _run_apart(call, outputs, partial(method_at, path, "forward"), args, kwargs)
+    except RowError as error:
+        raise RowsLost(str(error), join(call.path, path)) from None
 
 
 def _outputs(call: Call, path: str, args: Args, kwargs: Kwargs) -> Outputs:
@@ -211,5 +227,16 @@ def _run_apart(call: Call, outputs: Outputs, method: Method, args: Args, kwargs:
             return value[rows] if is_cut else value
 
         named = {name: share(value) for name, value in kwargs.items()}
-        results.append(_in_step(call, call.route, method, run.own[0], *map(share, args), **named))
+        try:
+            results.append(
+                _in_step(call, call.route, method, run.own[0], *map(share, args), **named)
+            )
+        except (RuntimeError, ValueError, IndexError) as error:
+            if not outputs.takes_some_rows or isinstance(
+                error, (LoraError, torch.OutOfMemoryError)
+            ):
+                raise
+            break  # some models cannot take a single row. Any other fault will come again
+    if len(results) < len(runs):
+        return _run_apart(call, outputs._replace(takes_some_rows=False), method, args, kwargs)
     return results[0] if len(runs) == 1 else Joiner(runs, outputs).join(results)

@@ -22,7 +22,6 @@ class Split(NamedTuple):
     """A method whose inputs belong to the call's rows, but are not in the form of a batch."""
 
     path: str
-    module: nn.Module
     route: Route
     inputs: tuple[Args, Kwargs]  # of the whole call
     as_it_is: Method

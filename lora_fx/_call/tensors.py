@@ -231,7 +231,7 @@ class AdaptedTensors(FrozenLayer):
 
 def _has_effect(entry: Entry, choice: Choice) -> bool:
     """False if the entry is a bank's, and only pads the slots that were chosen."""
-    if choice.ids is None or trains(*[t for t in entry if isinstance(t, Tensor)]):
+    if choice.ids is None:
         return True
     slots = choice.ids if choice.on is None else choice.ids.masked_select(choice.on)
     if isinstance(entry, Tokens):
@@ -239,5 +239,9 @@ def _has_effect(entry: Entry, choice: Choice) -> bool:
     assert isinstance(entry, (Factors, Replacement))
     if entry.active is None and (isinstance(entry, Replacement) or entry.magnitude is not None):
         return True
-    marks = (entry.b, entry.bias, entry.active) if isinstance(entry, Factors) else (entry.active,)
+    marks = [entry.active]
+    if isinstance(entry, Factors):  # a new adapter's `b` is zero too, but it has a gradient
+        if entry.bias is not None and trains(entry.bias):
+            return True
+        marks += [entry.b, entry.bias, entry.a if trains(entry.b) else None]
     return any(bool(t[slots.unique()].any()) for t in marks if t is not None)

@@ -119,7 +119,8 @@ class SentenceTransformers(ModelLibrary):
 
 
 def _is_chosen(model: Entrance, enabled: bool | Tensor, *_: object) -> bool:
-    return enabled is not True or model._lora_fx_binding.differs_by_row
+    binding = model._lora_fx_binding
+    return enabled is not True or binding.home is not None or binding.differs_by_row
 
 
 class SentenceTransformersCalls(CallConvention):

@@ -73,7 +73,7 @@ class Route:
         if self.stacked and choice.ids is None:
             choice.ids = torch.tensor(span, device=self.extent.device)
         route = Route(choice, self.slots)
-        route.wants_gradients = self.wants_gradients
+        route.wants_gradients, route.generating = self.wants_gradients, self.generating
         return route
 
     def rearranged(self, rearrange: Callable[[Tensor], Tensor]) -> "Route":

@@ -286,8 +286,10 @@ def test_experts_that_may_compute_anything_run_their_own_forward(change, monkeyp
     else:
         experts.__class__ = Doubling if change == "subclass" else Decorated
     check_dense(Case(model, adapter, (), inputs))
-    with pytest.raises(lx.RowError, match=r"layers\.\d\.mlp\.experts"):
-        lx.functional(model)(lx.stack([adapter] * 2).select([0, 1, 0]), **inputs)
+    forward = lx.functional(model)
+    with pytest.warns(lx.LoraWarning, match=r"layers\.\d\.mlp\.experts"):
+        got = forward(lx.stack([adapter] * 2).select([0, 1, 0]), **inputs).logits
+    assert_near(got, forward(adapter, **inputs).logits)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])

@@ -152,6 +152,8 @@ def test_texts_that_are_sorted_by_length_keep_their_adapters(kind):
     bound = lx.bind(model, lx.stack(adapters).select(choices))
     for size in (1, 4):
         assert_near(outputs(bound, batch_size=size), expected)
+    tenants = lx.bind(model, lx.AdapterDict(dict(zip("ab", adapters, strict=True))))
+    assert_near(outputs(tenants, adapter=["a", "b", None, "a"]), expected)
     on = torch.tensor([True, False, False, True])
     got = outputs(lx.bind(model, adapters[0]), enabled=on)
     assert_near(got, torch.stack([each[0 if on[row] else None][row] for row in range(4)]))

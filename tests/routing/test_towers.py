@@ -210,3 +210,15 @@ def test_clip_compares_each_image_and_text_under_its_own_adapter():
     assert_near(*[torch.autograd.grad(y.square().sum(), tensors) for y in (got, expected)])
     with pytest.raises(lx.RowError):  # five images for four texts have no owners
         forward(selection, **inputs | {"pixel_values": torch.randn(5, 3, 8, 8)})
+
+
+@torch.no_grad()
+def test_a_tower_on_its_own_takes_each_image_for_a_row():
+    model, rows, _ = qwen()
+    tower, batch = model.model.visual, joined(rows)
+    adapters, grids = two_adapters(tower), batch["image_grid_thw"]
+    images = zip(batch["pixel_values"].split(grids.prod(-1).tolist()), grids, CHOICES, strict=True)
+    own = [alone(tower, adapters, c)(x, grid[None]).pooler_output for x, grid, c in images]
+    selection = lx.stack(adapters).select(CHOICES)
+    got = lx.bind(tower, selection)(hidden_states=batch["pixel_values"], grid_thw=grids)
+    assert_near(got.pooler_output, torch.cat(own))

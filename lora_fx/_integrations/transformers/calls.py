@@ -22,10 +22,17 @@ from ..._routing.steps import Steps
 from ..._torch.constant import class_constant
 from ..._value.selection import Selection
 from .experts import experts_layer_class
-from .rows import is_stock
+from .rows import ONE_FOR_EACH_ROW, is_stock
 from .towers import KINDS, placeholder, tower_splitters
 
-_MAIN_INPUTS = ("inputs_embeds", "input_ids", "inputs", "pixel_values", "input_features")
+_MAIN_INPUTS = (
+    "inputs_embeds",
+    "input_ids",
+    "inputs",
+    "grid_thw",
+    "pixel_values",
+    "input_features",
+)
 _PREPARE = "prepare_inputs_for_generation"
 _EXPAND = "_expand_inputs_for_generation"
 # The outputs that cannot be put together from a run for each adapter, and come back as None.
@@ -154,9 +161,9 @@ class TransformersCalls(CallConvention):
         for value in (*args, *kwargs.values()):
             if is_a(value, "transformers", "Cache") or is_a(value, "transformers", "BaseStreamer"):
                 raise RowError(f"the runs would share the {type(value).__name__}")
-        has_media = hasattr(model.config, "text_config") or any(
-            placeholder(model.config, kind) is not None for kind in KINDS
-        )
+        config = model.config
+        has_media = hasattr(config, "text_config") and not ONE_FOR_EACH_ROW.match(config.model_type)
+        has_media = has_media or any(placeholder(config, kind) is not None for kind in KINDS)
         given = [*args, *[value for name, value in kwargs.items() if name != "generation_config"]]
         is_cut = not has_media and all(_can_cut(value, rows) for value in given)
         if not generating:
@@ -164,7 +171,7 @@ class TransformersCalls(CallConvention):
         configs = (kwargs.get("generation_config"), model.generation_config)
 
         def setting(name: str) -> Any:
-            return first([kwargs.get(name), *[getattr(config, name, None) for config in configs]])
+            return first([kwargs.get(name), *[getattr(own, name, None) for own in configs]])
 
         pad = first(map(setting, ("pad_token_id", "eos_token_id")))
         pad = 0 if pad is None else int(torch.as_tensor(pad).flatten()[0])
@@ -176,7 +183,9 @@ class TransformersCalls(CallConvention):
 def _can_cut(value: object, rows: int) -> bool:
     """Whether it is certain that an argument has the rows first, or else has nothing by row."""
     if isinstance(value, Tensor):
-        return not value.ndim or (value.ndim > 1 and len(value) == rows)
+        # Positions in several dimensions have those first, and the rows second.
+        is_unsure = value.ndim == 3 and value.shape[1] == rows and not value.is_floating_point()
+        return not value.ndim or (value.ndim > 1 and len(value) == rows and not is_unsure)
     if isinstance(value, (list, tuple)):
         return len(value) != rows and all(type(item) in SCALARS for item in value)
     return type(value) in SCALARS

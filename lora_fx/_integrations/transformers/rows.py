@@ -29,9 +29,10 @@ _TIME_FIRST = re.compile(
     "bridgetower|bros|edgetam|encodec|fsmt|led$|longformer|mask2former|mlcd|oneformer|sam[23]|xlnet"
 )
 # Multimodal families in which a row has exactly one image or sound.
-_ONE_FOR_EACH_ROW = re.compile(
-    "aimv2|align|altclip|blip$|chinese_clip|clap|clip|flava|(mm-)?grounding-dino|groupvit|metaclip"
-    "|omdet|owl|pe_|pix2struct|pp_formulanet|siglip|tipsv2|videoprism|vision-text-dual|xclip"
+ONE_FOR_EACH_ROW = re.compile(
+    "aimv2|align|altclip|blip$|bridgetower|chinese_clip|clap|clip|flava|(mm-)?grounding-dino"
+    "|groupvit|metaclip|omdet|owl|pe_audio$|pix2struct|pp_formulanet|sam3|siglip|tipsv2"
+    "|vision-text-dual"
 )
 # Inputs that are sorted by expert, or are positions and not rows.
 _NO_ROWS = re.compile(
@@ -146,7 +147,7 @@ def _arrangement(path: str, is_embedding: bool, family: str, is_tower: bool) -> 
         return UNKNOWN
     if family in _REPEATED and path.endswith(_REPEATED[family]):
         return UNKNOWN
-    is_uneven = is_tower and not _ONE_FOR_EACH_ROW.match(family)
+    is_uneven = is_tower and not ONE_FOR_EACH_ROW.match(family)
     if is_uneven or (family in _UNEVEN and _UNEVEN[family].search(path)):
         return SCATTERED
     if _ON_ALL_LAYERS.search(path):

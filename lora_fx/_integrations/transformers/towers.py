@@ -5,6 +5,7 @@ So the next item belongs to the first placeholder that is still empty, and a run
 how many it fills. That needs no knowledge of the tower's patches or windows.
 """
 
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,12 +17,15 @@ from torch import Tensor
 from ..._call.conventions import Split, Splitters, main_input
 from ..._errors import LoraError
 from ..._libraries import require_names
+from ..._model.references import SCALARS
 from ..._model.tree import Modules, join
 from ..._routing.joining import rebuilt
 from ..._routing.spans import RowsLost
 from .rows import is_stock
 
 KINDS = ("image", "video", "audio")
+_LENGTHS = "_get_feat_extract_output_lengths"
+_UNFILLED = "their features do not fill each row's placeholders exactly"
 
 
 def placeholder(config: object, kind: str) -> int | None:
@@ -35,11 +39,27 @@ def tower_splitters(modules: Modules) -> Splitters:
             token, name = placeholder(model.config, kind), f"get_{kind}_features"
             if token is not None and hasattr(type(model), name):
                 found[path, name] = partial(_by_owner, token, None)
-            elif token is not None and kind == "audio" and "audio_tower" in model._modules:
+            elif token is not None and model.config.model_type == "qwen2_audio":
                 for name in {"audio_tower", "multi_modal_projector"} & model._modules.keys():
-                    counts = partial(_clip_lengths, model.audio_tower)
+                    counts = partial(_clip_lengths, model._modules.get("audio_tower"))
                     found[join(path, name), "forward"] = partial(_by_owner, token, counts)
+        names = () if path else inspect.signature(type(model).forward).parameters
+        if "grid_thw" in names and "input_ids" not in names:
+            found[path, "forward"] = _by_image
     return found
+
+
+def _by_image(split: Split, /, *args: Any, **kwargs: Any) -> Any:
+    """A tower that is used on its own, and joins its images' patches. Each image is a row."""
+    items, leaders = _Items(dict(enumerate(args)) | kwargs), split.route.leaders()
+    if split.path or split.route.by_token or items.count != len(leaders):
+        return split.as_it_is(*args, **kwargs)
+    results = []
+    for span, rows in itertools.groupby(range(items.count), leaders.__getitem__):
+        own = list(rows)
+        given = items.between(own[0], own[-1] + 1)
+        results.append(split.for_span(span, *map(given.pop, range(len(args))), **given))
+    return _concatenated(results, by_item=False)
 
 
 def _clip_lengths(tower: Any, split: Split, placeholders: int) -> list[int]:
@@ -51,9 +71,6 @@ def _clip_lengths(tower: Any, split: Split, placeholders: int) -> list[int]:
     frames = mask.sum(-1).repeat_interleave(split.route.beams)
     lengths: list[int] = getattr(tower, _LENGTHS)(frames)[1].tolist()
     return [1] * placeholders if placeholders == len(lengths) else lengths  # or one token for each
-
-
-_LENGTHS = "_get_feat_extract_output_lengths"
 
 
 def _by_owner(
@@ -70,7 +87,10 @@ def _by_owner(
     if not runs or not (items.count or len(runs) == 1):
         return split.as_it_is(*args, **kwargs)  # a layer that needs the rows will say so
     if len(runs) == 1:
-        return split.for_span(runs[0][0], *args, **kwargs)
+        result = split.for_span(runs[0][0], *args, **kwargs)
+        if count_ahead is None and _count_features(result) != len(owners):
+            raise _lost(split, _UNFILLED)
+        return result
     ahead = None if count_ahead is None else count_ahead(split, len(owners))
     looks: Sequence[object] = items.looks() if ahead is None else range(items.count)
     filled: dict[object, int] = dict(enumerate(ahead or ()))  # by an item of each look
@@ -95,7 +115,7 @@ def _by_owner(
             filled.setdefault(looks[start], count)
             empty, start = empty - count, stop
         if empty:
-            raise _lost(split, "their features do not fill each row's placeholders exactly")
+            raise _lost(split, _UNFILLED)
     if not all(map(items.is_blank, range(start, items.count))):
         raise _lost(split, "there are more of them than placeholders")
     return _concatenated(results)
@@ -128,7 +148,11 @@ class _Items:
         grids = [t for t in self.tensors.values() if t.shape == (count, 3)]
         edges = [[0, *grid.prod(-1).cumsum(0).tolist()] for grid in grids]
         self.edges = {ends[-1]: ends for ends in edges} | {count: list(range(count + 1))}
-        self.count = count if all(len(t) in self.edges for t in self.tensors.values()) else 0
+        # A list may have something for each item, as of sizes, and an object may keep state.
+        others = [v for k, v in arguments.items() if k != "vision_feature_layer"]
+        is_plain = all(isinstance(value, Tensor) or type(value) in SCALARS for value in others)
+        fits = all(len(t) in self.edges for t in self.tensors.values())
+        self.count = count if is_plain and fits else 0
 
     def between(self, start: int, stop: int) -> dict[Any, Any]:
         edges = {name: self.edges[len(t)] for name, t in self.tensors.items()}
