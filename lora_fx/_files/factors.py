@@ -20,7 +20,7 @@ from .._model.tree import join, owner, suffixes
 from .._model.values import placement, values_of
 from .._value.entries import Factors, map_tensors
 from .config import Config
-from .fitting import Misfit, by_expert, joined, sizes, transposed
+from .fitting import Misfit, by_expert, is_transposed, joined, sizes, transposed
 from .formats import FORMATS, Part, Stack
 from .keys import Contents
 from .names import Names
@@ -56,7 +56,10 @@ class FactorReader:
         for stored, key in keys.items():
             with self._noting(key):
                 self._take(stored, key, layers.pop(stored), *settings[matched[stored]])
-        shown = {self._is_transposed(*p) for own in self._parts.values() for p in own.items()}
+        shapes = {key: self._stored_shape(key)[0] for key in self._parts}
+        shown = {
+            is_transposed(f, p, shapes[k]) for k, own in self._parts.items() for p, f in own.items()
+        }
         agreed = None if (True in shown) == (False in shown) else True in shown
         for key in list(self._parts):
             with self._noting(key):
@@ -183,20 +186,14 @@ class FactorReader:
         flipped = key not in self._flat and self._stack(key).flipped
         return (*lead, width, out) if flipped else (*lead, out, width), flipped
 
-    def _is_transposed(self, part: Part, f: Factors) -> bool | None:
-        """What a pair's shape shows of how the file stores them. A square shows nothing."""
-        *_, out, width = self._stored_shape(part.key)[0]
-        shows = out != width and part.among == 1 and sizes(f) in ((out, width), (width, out))
-        return sizes(f) == (width, out) if shows else None
-
     def _join(self, key: str, parts: dict[Part, Factors], shown: bool | None) -> None:
         """`shown` is whether the file's other pairs are transposed, if their shapes agree on it."""
         shape, flipped = self._stored_shape(key)
         for part, f in parts.items():
-            is_transposed = self._is_transposed(part, f)
-            if part.among == 1 and sizes(f) == shape[-2:] and is_transposed is None:
-                is_transposed = self._is_said_transposed(key) if shown is None else shown
-            parts[part] = transposed(f) if is_transposed else f
+            turned = is_transposed(f, part, shape)
+            if part.among == 1 and sizes(f) == shape[-2:] and turned is None:
+                turned = self._is_said_transposed(key) if shown is None else shown
+            parts[part] = transposed(f) if turned else f
         is_whole = list(parts) == [Part(key)]
         f = parts[Part(key)] if is_whole else joined(parts, shape, self._stack(key).interleaved)
         self._place(key, transposed(f) if flipped else f, None)

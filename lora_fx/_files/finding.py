@@ -37,6 +37,7 @@ def open_source(
 ) -> Source:
     """Read the adapter in a folder, a file or a repository."""
     others = [other for each in FORMATS for other in each.weights_names]
+    others += [other for each in FORMATS for other in each.configured_names]
     names = [filename] if filename else [WEIGHTS, *PICKLES, *others]
     path = Path(os.path.expanduser(name))  # Path.expanduser raises for an unknown user
     try:

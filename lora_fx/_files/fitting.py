@@ -37,6 +37,13 @@ def sizes(f: Factors) -> tuple[int, int]:
     return f.b.shape[-2], f.a.shape[-1]
 
 
+def is_transposed(f: Factors, part: Part, shape: tuple[int, ...]) -> bool | None:
+    """Whether a pair for a target of this shape is stored so, if its sizes show it."""
+    *_, out, width = shape
+    shows = out != width and part.among == 1 and sizes(f) in ((out, width), (width, out))
+    return sizes(f) == (width, out) if shows else None
+
+
 def transposed(f: Factors) -> Factors:
     return f._replace(a=f.b.mT, b=f.a.mT)
 

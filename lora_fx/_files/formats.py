@@ -67,7 +67,7 @@ class FileFormat:
     """An integration overrides what applies to it."""
 
     weights_names: tuple[str, ...] = ()  # of the weights in a folder, tried after PEFT's
-    configured_names: tuple[str, ...] = ()  # those of them that have an adapter_config.json
+    configured_names: tuple[str, ...] = ()  # tried last. These have an adapter_config.json
 
     # Reading.
 

@@ -16,6 +16,7 @@ from .formats import FORMATS, History, Part
 
 Sizes = Mapping[str, tuple[int, int] | None]  # by path: the (out, in) of the factors, if any
 Rename = Mapping[str, str] | Callable[[str], str] | None
+_Place = str | Part | list[str]  # a path of the model, a part of one, or several; [] for none
 
 
 def without_wrappers(key: str) -> str:
@@ -37,6 +38,7 @@ class Names:
         self._sizes = {self._unwrapped(self._asked(path)): stored[path] for path in sorted(stored)}
         is_current = all(map(self.exists, self._sizes))
         self._histories: dict[str, History | None] = {"": None} if is_current else {}
+        self._places: dict[tuple[tuple[str, str], str], _Place] = {}  # by move and path
         if not all(map(self._layer_of, self._sizes)):
             self._choose_move()
 
@@ -49,7 +51,8 @@ class Names:
     def __call__(self, stored: str) -> str:
         """The path in the model. If there is none, the path for `part`, `pieces` or an error."""
         path = self._unwrapped(self._asked(stored))
-        found = next(filter(self.exists, self._candidates(path)), path)
+        place = self._place(path)
+        found = place if isinstance(place, str) else path
         self.renamed |= found != join(*self._split(stored))
         return found
 
@@ -60,23 +63,33 @@ class Names:
 
     def part(self, path: str) -> Part | None:
         """The place of a path that the model lacks, if it holds that layer joined with others."""
-        inner, rest = self._split(path)
-        history = None if self.exists(path) else self._history(inner)
-        parts = [p._replace(key=join(inner, p.key)) for p in history.parts(rest)] if history else []
-        return next((part for part in parts if self.exists(part.key)), None)
+        place = [] if self.exists(path) else self._place(path)
+        return place if isinstance(place, Part) else None
 
     def pieces(self, path: str) -> list[str]:
         """The layers that now stand for a fused one that the model lacks, such as q, k and v."""
+        place = [] if self.exists(path) else self._place(path)
+        return place if isinstance(place, list) else []
+
+    def _place(self, path: str) -> _Place:
+        if (self.move, path) not in self._places:
+            self._places[self.move, path] = next(self._search(path), [])
+        return self._places[self.move, path]
+
+    def _search(self, path: str) -> Iterator[_Place]:
+        yield from filter(self.exists, self._candidates(path))
         inner, rest = self._split(path)
-        history = None if self.exists(path) else self._history(inner)
-        found = [join(inner, piece) for piece in history.pieces(rest)] if history else []
-        return found if all(piece in self.modules for piece in found) else []
+        if history := self._history(inner):
+            parts = (part._replace(key=join(inner, part.key)) for part in history.parts(rest))
+            yield from (part for part in parts if self.exists(part.key))
+            pieces = [join(inner, piece) for piece in history.pieces(rest)]
+            yield pieces if all(piece in self.modules for piece in pieces) else []
 
     def _layer_of(self, path: str) -> str | None:
-        found = next(filter(self.exists, self._candidates(path)), None)
-        if found is None and (part := self.part(path)):
-            return part.key
-        return next(iter(self.pieces(path)), None) if found is None else found
+        place = self._place(path)
+        if isinstance(place, list):
+            return place[0] if place else None
+        return place.key if isinstance(place, Part) else place
 
     def _choose_move(self) -> None:
         """Take the one way through the libraries' wrappers that fits best, if there is just one."""

@@ -23,7 +23,7 @@ _SPELLINGS = (
 
 
 class Mlx(FileFormat):
-    weights_names = configured_names = ("adapters.safetensors",)
+    configured_names = ("adapters.safetensors",)
 
     def has_config(self, keys: Iterable[str]) -> bool:
         return any(map(_FACTOR.fullmatch, keys))

@@ -137,12 +137,13 @@ class _ProductAgain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, product: Run) -> Tensor:
         ctx.product, ctx.shape, ctx.dtype = product, x.shape, x.dtype
-        ctx.autocast = torch.is_autocast_enabled(x.device.type)
+        device = x.device.type
+        ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         return product(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         x = grad.new_zeros(ctx.shape, dtype=ctx.dtype).requires_grad_()  # any value will do
-        with torch.enable_grad(), torch.autocast(x.device.type, grad.dtype, ctx.autocast):
+        with torch.enable_grad(), torch.autocast(*ctx.autocast):
             y = ctx.product(x)
         return torch.autograd.grad(y, x, grad, create_graph=torch.is_grad_enabled())[0], None

@@ -12,7 +12,7 @@ from lora_fx.testing import assert_near, randomized
 from tests.files.test_other_formats import RENAMED, VISION, edit
 from tests.helpers.peft_oracle import trained_with_peft
 from tests.helpers.pipelines import _tokenizer
-from tests.helpers.zoo import STACK, batch, build, frozen
+from tests.helpers.zoo import DECODER, STACK, batch, build, frozen
 
 
 def same_but_for(adapter, loaded, old, new):
@@ -98,3 +98,16 @@ def test_a_users_wrapper_or_another_architecture_still_needs_rename(tmp_path):
         lx.save(lx.init(saved, "q_proj"), tmp_path)
         with pytest.raises(lx.FileError, match="rename="):
             lx.load(tmp_path, given)
+
+
+def test_a_text_models_stacked_experts_on_the_multimodal_model():
+    text = DECODER | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    vision = {"depth": 1, "hidden_size": 8, "num_heads": 2, "intermediate_size": 8}
+    whole = frozen(T.Qwen3VLMoeForConditionalGeneration, text_config=text, vision_config=vision)
+    a, b, path = torch.randn(1, 2, 8), torch.randn(3, 16, 2), "layers.1.mlp.experts"
+    state = {f"model.{path}.w2.lora_A.weight": a, f"model.{path}.w2.lora_B.weight": b}
+    state["model.unembed_tokens.lora_A.weight"] = torch.ones(2, 16)
+    state["model.unembed_tokens.lora_B.weight"] = torch.ones(61, 2)
+    adapter = lx.load(state, whole, alpha=2)
+    assert list(adapter) == ["lm_head", key := f"model.language_model.{path}.down_proj"]
+    assert_near(adapter[key].b @ adapter[key].a, b @ a)

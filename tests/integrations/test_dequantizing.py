@@ -207,3 +207,17 @@ def test_a_packed_stack_under_a_forward_of_its_own():
     adapter = randomized(lx.init(model, None, experts=True, rank=2))
     expected = x @ expected_weight(model[0].stack, adapter["0.stack"]).mT
     assert_near((lx.functional(model)(adapter, x), lx.bind(model, adapter)(x)), (expected,) * 2)
+
+
+def test_experts_in_4_bits_by_row_under_autocast_and_with_trained_biases():
+    model, plain, _ = in_4_bits("gpt_oss")
+    adapter = randomized(lx.init(model, experts=True, rank=2), size=0.1)
+    rows = lx.stack([adapter]).select([0, -1, 0])
+    assert_near(*[lx.functional(each)(rows, **INPUTS).logits for each in (model, plain)])
+    with torch.autocast("cpu"):
+        assert_near(step(model, adapter), step(plain, adapter), 0.02)
+    grads = []
+    for each in (model, plain):
+        bias = each.model.layers[0].mlp.experts.down_proj_bias.requires_grad_()
+        grads += torch.autograd.grad(lx.functional(each)(adapter, **INPUTS).logits.std(), bias)
+    assert_near(*grads)

@@ -44,6 +44,7 @@ _NOT_LORA = {
     "lokr_": "LoKr is not LoRA",
     "lora_mid": "a Tucker core is not LoRA",
 }
+_NARROW = 128  # outputs, up to which a linear layer's difference is kept as exact factors
 Found = tuple[str, str, Converted]  # a component, a key as PEFT has it, and its tensor
 Rows = dict[str, list[tuple[str, str, Tensor]]]  # by stored key: components, layers and their rows
 
@@ -107,10 +108,11 @@ def sorted_by_component(
         except FileError as error:
             title = f"cannot load {source.label}: found no tensor for one of these differences"
             raise FileError(listing(title, list(map(repr, others)))) from error
-        for key, (guess, _) in guesses.items():
+        for key, (guess, _) in sorted(guesses.items()):  # a weight before its bias
             moved = [(p, layer + tensor_name(key), t) for p, layer, t in by_rows.get(key, ())]
             for part, path, tensor in moved or [(home, *each) for each in guess.items()]:
-                _add_difference(source.label, parts.setdefault(part, Part()), path, tensor)
+                layer = (modules_of(part) or {}).get(path.rpartition(".")[0])
+                _add_difference(source.label, parts.setdefault(part, Part()), path, tensor, layer)
     return parts
 
 
@@ -177,13 +179,22 @@ def _by_rows(tensors: State, state: State, respelled: Callable[[State], list[Fou
     return rows
 
 
-def _add_difference(label: str, part: Part, path: str, difference: Tensor) -> None:
-    """Beside plain factors, that of a bias is the update's own bias, which follows a strength."""
-    layer, key = path.removesuffix(".bias"), f"{path}.{DIFFERENCE}"
+def _add_difference(
+    label: str, part: Part, path: str, difference: Tensor, module: nn.Module | None
+) -> None:
+    """As part of an update where that is cheap, since a replaced tensor takes no strength."""
+    (layer, _, name), tensors = path.rpartition("."), {f"{path}.{DIFFERENCE}": difference}
     roles = [f"{layer}.lora_{role}" in part.tensors for role in ("B.weight", "magnitude_vector")]
-    if roles == [True, False]:  # alpha does not scale a difference
-        key, difference = f"{layer}.lora_B.bias", difference.double() / part.scales.get(layer, 1.0)
-    _add(label, part, key, Converted(difference, frozenset()), {})
+    is_narrow = isinstance(module, nn.Linear) and module.out_features <= _NARROW
+    if name == "bias" and roles == [True, False]:  # alpha does not scale a difference
+        tensors = {f"{layer}.lora_B.bias": difference.double() / part.scales.get(layer, 1.0)}
+    elif (
+        name == "weight" and is_narrow and difference.ndim == 2 and not roles[0] and part.is_scaled
+    ):
+        identity = torch.eye(len(difference))
+        tensors = {f"{layer}.lora_A.weight": difference, f"{layer}.lora_B.weight": identity}
+    for key, tensor in tensors.items():
+        _add(label, part, key, Converted(tensor, frozenset()), {})
 
 
 def _stored_scales(label: str, state: State) -> dict[str, float]:

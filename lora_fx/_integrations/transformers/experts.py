@@ -65,7 +65,8 @@ class RoutedExperts(Experts):
         def project(name: str, x: Tensor) -> Tensor:
             bias = self._stack(f"{name}_bias")[pairs.experts] if module.has_bias else None
             linear = partial(pairs.linear, bias=bias, transposed=module.is_transposed)
-            y = self._by_stack(name, x, linear)
+            trains_bias = bias is not None and bias.requires_grad
+            y = linear(x, self._stack(name)) if trains_bias else self._by_stack(name, x, linear)
             return self._updated(name, x, y, choice)
 
         return routed(module, pairs, project, x, weights)

@@ -34,7 +34,10 @@ class Transformers(ModelLibrary):
 
     def input_embedding(self, model: nn.Module) -> nn.Module | None:
         """Other libraries' models copy this method's name, so any model that has it is asked."""
-        embedding: nn.Module | None = getattr(model, "get_input_embeddings", lambda: None)()
+        try:
+            embedding: nn.Module | None = getattr(model, "get_input_embeddings", lambda: None)()
+        except NotImplementedError:  # it takes pixels or sound, or has several towers
+            return None
         return embedding
 
     def output_head(self, model: nn.Module) -> nn.Module | None:

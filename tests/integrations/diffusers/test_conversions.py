@@ -162,11 +162,18 @@ BLOCK = "transformer.transformer_blocks.0.attn"
 )
 def test_differences_under_other_names(family, key, paths):
     pipe = build(family)
-    base = [torch.nn.ModuleDict(models(pipe)).get_parameter(path).data for path in paths]
-    difference = torch.randn_like(torch.cat(base))
-    adapter = lx.load({key: difference}, pipe)
-    assert sorted(adapter) == sorted(paths)
-    assert_near(torch.cat([adapter[path].value for path in paths]), torch.cat(base) + difference)
+    whole = torch.nn.ModuleDict(models(pipe))
+    difference = torch.randn_like(torch.cat([whole.get_parameter(path) for path in paths]))
+    got = changes(whole, lx.load({key: difference}, pipe))
+    assert sorted(got) == sorted(paths)
+    assert_near(torch.cat([got[path] for path in paths]), difference)
+
+
+def test_the_difference_of_a_narrow_layer_follows_a_strength():
+    model, weight, bias = build("wan").transformer, torch.randn(64, 24), torch.randn(64)
+    state = {"diffusion_model.head.head.diff_b": bias, "diffusion_model.head.head.diff": weight}
+    got = changes(model, lx.scale(lx.load(state, model), 0.5))
+    assert_near(got, {"proj_out.weight": weight / 2, "proj_out.bias": bias / 2})
 
 
 def test_the_last_norm_of_flux_is_swapped_once():
