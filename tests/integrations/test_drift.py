@@ -58,7 +58,7 @@ def test_the_code_the_extras_and_the_manual_agree_on_versions():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     groups = [project["dependencies"], *project["optional-dependencies"].values()]
     asked = [Requirement(line) for group in groups for line in group]
-    manual = (ROOT / "docs" / "api.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "api.md").read_text()
     for library, tested in TESTED.items():
         name, oldest = library.replace("_", "-"), OLDEST[library]
         assert {str(each.specifier) for each in asked if each.name == name} == {f">={oldest}"}

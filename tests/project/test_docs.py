@@ -12,14 +12,16 @@ from lora_fx.cli import main
 from tests.helpers.paths import ROOT, blocks
 from tests.helpers.zoo import build
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: str(p.relative_to(ROOT))
+)
 def test_python_blocks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     world = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    for name, value in world.items() if page.stem == "distributed" else ():
+    for name, value in world.items() if page.stem == "scale-out" else ():
         monkeypatch.setenv(name, value)
     if page.stem != "README":  # which stands for Inductor
         monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
@@ -44,14 +46,19 @@ def test_shell_blocks(tmp_path, monkeypatch):
             assert [program, *argv] == ["pip", "install", "."]
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
             path = page.parent / target
             assert path.exists(), (page.name, target)
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower()
+            assert not anchor or anchor in anchors(path), (page.name, target, anchor)
 
 
 def test_every_public_name_is_in_the_api_page():
-    text = (ROOT / "docs" / "api.md").read_text()
+    text = (ROOT / "docs" / "reference" / "api.md").read_text()
     assert [name for name in lx.__all__ if not re.search(rf"`{name}\b", text)] == []

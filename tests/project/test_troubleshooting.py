@@ -1,4 +1,4 @@
-"""The entries of docs/sharp-bits.md that no other test covers."""
+"""The entries of the troubleshooting page that no other test covers."""
 
 import pytest
 import torch
