@@ -154,7 +154,7 @@ def _has_shares(layers: list[FrozenLayer]) -> bool:
 def _way_out(call: Call, path: str, method: Method, args: Args, kwargs: Kwargs) -> Any:
     """Start the call again, with ever larger parts round `path` run once for each adapter."""
     outputs = _outputs(call, "", args, kwargs)
-    watched = [args, kwargs] if outputs.is_known else [args, kwargs, call.model]
+    watched = (args, kwargs, None if outputs.is_known else call.model)
     before, parts = _tensors_in(watched), list[str]()
     while (part := _part_round(call, path, parts)) is not None:
         parts.append(part)
@@ -171,9 +171,15 @@ def _way_out(call: Call, path: str, method: Method, args: Args, kwargs: Kwargs) 
     return result
 
 
-def _tensors_in(roots: list[object]) -> dict[tuple[int, int], Tensor]:
+def _tensors_in(roots: Sequence[object]) -> dict[tuple[int, float], Tensor]:
+    """By id and state. torch counts no writes to a tensor that was made in inference mode."""
+
+    def state(t: Tensor) -> float:
+        is_uncounted = t.is_inference() and not isinstance(t, nn.Parameter) and not t.is_meta
+        return float(t.float().nan_to_num(0, 0, 0).sum()) if is_uncounted else version(t)
+
     found = References(roots).objects.items()
-    return {(key, version(value)): value for key, value in found if isinstance(value, Tensor)}
+    return {(key, state(value)): value for key, value in found if isinstance(value, Tensor)}
 
 
 def _part_round(call: Call, path: str, tried: list[str]) -> str | None:

@@ -91,6 +91,7 @@ class Joiner(NamedTuple):
             raise _unjoined(name)
         if padding is not None and name in padding and values[0].ndim == 2:
             most, fill = max(value.shape[1] for value in values), padding[name]
+            fill = 0 if values[0].is_floating_point() else fill  # a sound, say, and not tokens
             values = [torch.constant_pad_nd(v, (0, most - v.shape[1]), fill) for v in values]
         pieces = []
         for value, run in zip(values, self.runs, strict=True):

@@ -61,11 +61,14 @@ def remembering(m, x):
         (remembering, "stores tensors"),
     ],
 )
-def test_the_way_out_never_guesses(run, reason):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_way_out_never_guesses(run, reason, mode):
     model = Wrapper(run, fc=unit())
-    model.register_buffer("seen", torch.zeros(()))
-    with pytest.raises(lx.RowError, match=reason):
-        lx.functional(model)(lx.stack([P("fc"), Q("fc")]).select([0, 1]), torch.ones(2, 3, 1))
+    selection = lx.stack([P("fc"), Q("fc")]).select([0, 1])
+    with mode():
+        model.register_buffer("seen", torch.zeros(()))
+        with pytest.raises(lx.RowError, match=reason):
+            lx.functional(model)(selection, torch.ones(2, 3, 1))
 
 
 def test_a_norm_over_the_batch_is_not_run_twice():

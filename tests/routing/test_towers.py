@@ -222,3 +222,13 @@ def test_a_tower_on_its_own_takes_each_image_for_a_row():
     selection = lx.stack(adapters).select(CHOICES)
     got = lx.bind(tower, selection)(hidden_states=batch["pixel_values"], grid_thw=grids)
     assert_near(got.pooler_output, torch.cat(own))
+
+
+@torch.no_grad()
+def test_compiled_blocks_take_images_by_row():
+    model, rows, _ = llava()
+    selection, forward = lx.stack(two_adapters(model)).select(CHOICES), lx.functional(model)
+    expected = forward(selection, **joined(rows), use_cache=False).logits
+    model.model.language_model.layers[0].mlp.compile(fullgraph=True, backend="eager")
+    model.model.multi_modal_projector.compile(fullgraph=True, backend="eager")
+    assert_near(forward(selection, **joined(rows), use_cache=False).logits, expected)

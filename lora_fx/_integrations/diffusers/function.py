@@ -5,7 +5,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor, nn
 
@@ -55,7 +55,7 @@ class PipelineFunction:
             own, function = entries_of_part(entries, name), self._of(name, models[name])
             share = Share(function, share_of(adapter, own, Origin()), tuple(own))
             linear[name], stand_ins[name] = takes_a_strength(own), functools.partial(Applied, share)
-        twin: Any = object.__new__(_twin_class(type(pipeline)))
+        twin: Any = object.__new__(_twin_class(cast(type, type(pipeline))))
         selection = adapter if isinstance(adapter, Selection) else None
         object.__setattr__(twin, "__dict__", vars(pipeline))
         object.__setattr__(twin, "_lora_fx_held", Held(linear, selection, Origin(), stand_ins))

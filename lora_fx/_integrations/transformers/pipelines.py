@@ -36,7 +36,7 @@ def _wrap(module: Any) -> None:
 def _by_input(iterate: Method) -> Method:
     @functools.wraps(iterate)
     def get_iterator(self: Any, inputs: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
-        model = unwrap(self.model)
+        model: Any = unwrap(self.model)
         is_bound = isinstance(model, Bound) and not model._lora_fx_in_view
         if not is_bound or not model._lora_fx_binding.differs_by_row:
             return iterate(self, inputs, *args, **kwargs)
