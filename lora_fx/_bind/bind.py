@@ -101,6 +101,8 @@ def bind(model: object, adapter: Value | Tenants, *, row_axis: RowAxis = None) -
         if isinstance(module, Entrance) and "forward" in vars(module):
             module.forward = vars(module)["forward"]  # setting it makes it enter
     root = unwrap(outer)
+    for library in LIBRARIES:
+        library.after_bind(root)
     # Dynamo starts a graph at the first frame it meets, which has to be one that enters.
     return type(outer)(root, outer.dynamo_ctx) if COMPILED in outer._modules else root
 

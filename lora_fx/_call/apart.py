@@ -19,7 +19,7 @@ from .._model.references import References
 from .._model.tree import join, locate, plain_class, prefixes, unwrap, walk
 from .._routing.joining import Joiner, Outputs, plan_runs
 from .._routing.route import Route
-from .._routing.spans import SCATTERED, RowsLost
+from .._routing.spans import FOLDED, SCATTERED, SECOND, RowsLost
 from .._torch.dynamo import never_a_graph
 from .._torch.tensors import version
 from .._view.twins import Twin, alike, override
@@ -216,6 +216,8 @@ def _outputs(call: Call, path: str, args: Args, kwargs: Kwargs) -> Outputs:
     generating = route.generating and not path
     known = first(each.outputs(model, (args, kwargs), rows, generating) for each in CONVENTIONS)
     axes = [] if x is None else [axis for axis, size in enumerate(x.shape[:2]) if size == rows]
+    declared = {FOLDED: 0, SECOND: 1}.get(call.facts(path).rows)
+    axes = [axis for axis in axes if declared in (None, axis)]
     if known is not None and 0 in axes:
         return known
     if known is not None or path or len(axes) != 1:

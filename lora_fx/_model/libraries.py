@@ -76,6 +76,9 @@ class ModelLibrary:
     def after_copy(self, model: nn.Module) -> None:
         """Give a new copy its own of whatever else the library changes in place."""
 
+    def after_bind(self, model: nn.Module) -> None:
+        """Prepare the library for this bound model."""
+
     def after_untying(self, modules: Modules, split: set[str]) -> None:
         """A merge has made the tensors at the paths in `split` differ, which were tied."""
 

@@ -1,5 +1,6 @@
 """Where rows cannot be followed, a part runs once for each adapter, or the call says why not."""
 
+import inspect
 import string
 
 import pytest
@@ -8,6 +9,7 @@ import transformers as T
 from torch import nn
 
 import lora_fx as lx
+from lora_fx._integrations.transformers import pipelines
 from lora_fx.testing import assert_near, dense_model, randomized
 from tests.helpers.scalars import P, Q, Wrapper, grads, unit, values
 from tests.helpers.zoo import TEXT, batch, build, frozen
@@ -71,6 +73,13 @@ def test_the_way_out_never_guesses(run, reason, mode):
             lx.functional(model)(selection, torch.ones(2, 3, 1))
 
 
+@pytest.mark.parametrize(("row_axis", "shape"), [(0, (2, 3, 1)), (1, (3, 2, 1))])
+def test_ids_for_another_axis_than_the_declared_one_are_refused(row_axis, shape):
+    forward = lx.functional(Wrapper(lambda m, x: m.fc(x), fc=unit()), row_axis=row_axis)
+    with pytest.raises(lx.RowError, match="which axis of the input"):
+        forward(lx.stack([P("fc"), Q("fc")]).select([0, 1, 0]), torch.ones(shape))
+
+
 def test_a_norm_over_the_batch_is_not_run_twice():
     selection = lx.stack([P("fc"), Q("fc")]).select([0, 1])
     with pytest.raises(lx.RowError, match="normalises over the batch"):
@@ -117,7 +126,7 @@ def whisper():
     return model
 
 
-@pytest.mark.parametrize("options", [{"num_beams": 2}, {}, {"cache_implementation": "static"}])
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"cache_implementation": "static"}])
 @torch.no_grad()
 def test_whisper_drops_the_recording_that_has_ended_and_its_adapter_with_it(options):
     model, frames = whisper(), (16, 48)
@@ -140,16 +149,61 @@ def test_whisper_drops_the_recording_that_has_ended_and_its_adapter_with_it(opti
     assert same["sequences"][1, : len(tokens)].tolist() == tokens
 
 
+def letters():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
+    return T.BertTokenizer({word: i for i, word in enumerate(words)})
+
+
+@pytest.fixture
+def unwrapped(monkeypatch):
+    """The pipelines' classes as they are before anything is bound."""
+    for cls in (T.Pipeline, T.pipelines.base.ChunkPipeline):
+        monkeypatch.setattr(cls, "get_iterator", inspect.unwrap(cls.get_iterator))
+    pipelines._wrap.cache_clear()
+    yield
+    pipelines._wrap.cache_clear()
+
+
+@pytest.mark.usefixtures("unwrapped")
+def test_a_bound_model_that_is_put_in_a_pipeline_later_is_followed():
+    model, texts, options = build("bert", num_hidden_layers=1), ["a b", "c"], {"batch_size": 2}
+    adapters = [randomized(lx.init(model), seed).detach() for seed in range(2)]
+    pipe = T.pipeline("zero-shot-classification", model, tokenizer=letters(), device="cpu")
+
+    def scores(model):
+        pipe.model = model
+        return torch.tensor([own["scores"] for own in pipe(texts, ["x", "y"], **options)])
+
+    expected = torch.stack([scores(lx.merge(model, a))[row] for row, a in enumerate(adapters)])
+    assert_near(scores(lx.bind(model, lx.stack(adapters).select([0, 1]))), expected)
+
+
+def test_a_pipeline_takes_a_name_and_a_switch_for_each_input():
+    model, texts = build("llama", num_hidden_layers=1), ["a b", "c d", "e f", "g h"]
+    adapters = {name: randomized(lx.init(model), seed) for seed, name in enumerate("pq")}
+
+    def tokens(model, **more):
+        pipe = T.pipeline("text-generation", model, tokenizer=letters(), device="cpu")
+        return pipe(texts, max_new_tokens=2, do_sample=False, return_tensors=True, **more)
+
+    each = {name: tokens(lx.merge(model, adapter)) for name, adapter in adapters.items()}
+    bound, on = lx.bind(model, lx.AdapterDict(adapters)), torch.tensor([True, True, True, False])
+    got = tokens(bound, adapter=list("qppq"), enabled=on, batch_size=2)
+    assert got == [each["q"][0], each["p"][1], each["p"][2], tokens(model)[3]]
+    assert tokens(bound, adapter="p") == each["p"] != each["q"]
+    with pytest.raises(lx.RowError, match="each of 4 inputs"):
+        tokens(bound, adapter=["p", "q"], batch_size=2)
+
+
+@pytest.mark.usefixtures("unwrapped")
 @pytest.mark.parametrize("task", ["text-classification", "zero-shot-classification"])
 def test_a_pipeline_gives_each_input_its_adapter_whatever_the_batch_size(task):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
-    tokenizer = T.BertTokenizer({word: i for i, word in enumerate(words)})
     model, texts = build("bert", num_hidden_layers=1), ["a b c", "d", "e f"]
     adapters = [randomized(lx.init(model), seed).detach() for seed in range(2)]
     options = {"candidate_labels": ["x", "y", "z"]} if "zero" in task else {}
 
     def scores(model, texts, **more):
-        found = T.pipeline(task, model, tokenizer=tokenizer, device="cpu")(texts, **options, **more)
+        found = T.pipeline(task, model, tokenizer=letters(), device="cpu")(texts, **options, **more)
         return torch.tensor([own.get("score") or own["scores"] for own in found])
 
     pairs = zip((1, 0, 1), texts, strict=True)

@@ -48,9 +48,9 @@ class Pretrained(Mixin):
 
     @property
     def device(self) -> Any:
-        """A pipeline reads this when it is made, and has no other dealings with its model."""
-        if not torch.compiler.is_compiling() and self._lora_fx_binding.selection is not None:
-            follow_pipelines()
+        """A pipeline reads this when it is made. Its module may not have been imported before."""
+        if not torch.compiler.is_compiling():
+            follow_pipelines(self)
         return super().device  # type: ignore[misc]
 
     def save_pretrained(

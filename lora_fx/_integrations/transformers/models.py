@@ -14,6 +14,7 @@ from .experts import folded_experts
 from .fresh import made_up_tensors
 from .methods import InnerMethods, RootMethods
 from .origin import as_pretrained, identity_of, is_pretrained_class
+from .pipelines import follow_pipelines
 from .rows import known_rows, known_tokens
 
 if TYPE_CHECKING:
@@ -74,6 +75,9 @@ class Transformers(ModelLibrary):
             for name, value in state.items():  # in case `caches` has the manager's name wrong
                 if name.startswith("_") and is_a(value, "transformers", _MANAGER):
                     state[name] = None
+
+    def after_bind(self, model: nn.Module) -> None:
+        follow_pipelines(model)  # it may be put in a pipeline that is there already
 
     def after_untying(self, modules: Modules, split: set[str]) -> None:
         models = {p: own for p, m in modules.items() if (own := as_pretrained(m)) is not None}
