@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 
+from . import probes
 from .race import progress, row
 
 # Makes glibc give freed tensors back at once, so that resident memory follows live memory.
@@ -61,6 +62,22 @@ def memory(setting):
     yield row("Peak memory, training, 1 x 64", peaks, "plain", "PEFT", unit="MiB")
     for kind in kinds[2:]:
         yield row(f"Peak memory, {kind} base", peaks, kind, "unquantized", unit="MiB")
+
+
+def loss_memory(setting):
+    """PEFT is at its leanest with TRL's chunked loss, which `log_probs` is measured against."""
+    plain, leanest = "PEFT with the model's loss", "PEFT with TRL's chunked loss"
+
+    def peak(*arguments):
+        if setting.quick:  # a process would take far longer than the step
+            return [probes.loss_memory(setting, *map(str, arguments))]
+        return result(start(setting, "loss_memory", *arguments, **EXACT_MEMORY))
+
+    for checkpointing in (False, True):
+        kinds = {"ours": "ours", leanest: "fused", plain: "plain"}
+        peaks = {name: peak(who, checkpointing) for name, who in kinds.items()}
+        title = "Peak memory, loss with dropout, 2 x 512" + ", checkpointed" * checkpointing
+        yield row(title, peaks, "ours", leanest, [plain], unit="MiB")
 
 
 def sharded_memory(setting):

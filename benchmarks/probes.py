@@ -83,6 +83,25 @@ def training_memory(setting, who):
     return _peak(setting, bound, lambda: row_losses(bound(ids)).sum().backward())
 
 
+def loss_memory(setting, who, checkpointing):
+    """A language model's loss, with dropout. Both libraries' adapters have the base's dtype."""
+    model, ids = setting.model(None, head=True).train(), setting.ids(2, 512)
+    (adapter,) = setting.adapters(model, 1, dropout=0.05)
+    adapter = adapter.detach().to(setting.dtype).requires_grad_()
+    if checkpointing == "True":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if who == "ours":
+        bound = lx.bind(model, adapter)
+        return _peak(setting, bound, lambda: (-bound.log_probs(ids).mean()).backward())
+    wrapped, options = with_peft(model, [adapter]).train(), {"labels": ids, "use_cache": False}
+    if who == "fused":
+        from trl.trainer.utils import add_fused_lm_head
+
+        add_fused_lm_head(wrapped.get_base_model())
+        options["fused_lm_head"] = True
+    return _peak(setting, wrapped, lambda: wrapped(ids, **options).loss.backward())
+
+
 def sharded_memory(setting, rank, size, folder):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

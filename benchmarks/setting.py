@@ -72,8 +72,8 @@ class Setting:
         shape, generator = (self.size(rows), self.size(tokens)), torch.Generator().manual_seed(0)
         return torch.randint(3, 1000, shape, generator=generator).to(self.device)
 
-    def adapters(self, model, count, rank=16):
-        template = lx.init(model, rank=rank, alpha=2 * rank)
+    def adapters(self, model, count, rank=16, dropout=0.0):
+        template = lx.init(model, rank=rank, alpha=2 * rank, dropout=dropout)
         return [shaken(template, seed, 0.01) for seed in range(count)]
 
 
@@ -96,9 +96,12 @@ def sharing(model):
 
 def with_peft(model, adapters, hotswap=False):
     """A PEFT model on the same weights, with copies of the adapters named "0", "1" and so on."""
-    rank = len(next(iter(adapters[0].values())).a)
+    first = next(iter(adapters[0].values()))
+    rank, dropout = len(first.a), first.dropout
     targets = sorted({path.rpartition(".")[2] for path in adapters[0]})
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets)
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=2 * rank, lora_dropout=dropout, target_modules=targets
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         wrapped = peft.get_peft_model(sharing(model), config, "0", low_cpu_mem_usage=True)

@@ -1,5 +1,7 @@
 """Training: one adapter, many at once, per-example gradients, and what backward keeps."""
 
+import functools
+
 import torch
 
 import lora_fx as lx
@@ -29,7 +31,8 @@ def train(setting):
 
 def train_many(setting):
     model, ids = setting.model(), setting.ids(16, 32)
-    adapters, slots = setting.adapters(model, len(ids)), torch.arange(len(ids))
+    tenants = lx.AdapterDict({str(i): a for i, a in enumerate(setting.adapters(model, len(ids)))})
+    names, adapters = list(tenants), list(tenants.values())
     trained = [t for adapter in adapters for t in adapter.parameters()]
     several, single = with_peft(model, adapters), with_peft(model, adapters[:1], hotswap=True)
     eager, swapped = lx.functional(model), peft_factors(single, adapters[0])
@@ -51,8 +54,8 @@ def train_many(setting):
         return grads
 
     contestants = {
-        "eager": lambda: gradients(eager(lx.stack(adapters).select(slots), ids), trained),
-        "compiled": lambda: gradients(forward(lx.stack(adapters).select(slots), ids), trained),
+        "eager": lambda: gradients(eager(tenants.select(names), ids), trained),
+        "compiled": lambda: gradients(forward(tenants.select(names), ids), trained),
         "PEFT in turn": in_turn,
         "PEFT hotswapped": hotswapped,
     }
@@ -99,28 +102,61 @@ def per_example(setting):
     yield row("Per-example gradients, compiled", times, "compiled", "plain PEFT step", ["Opacus"])
 
 
+def _kept(fn, *holders):
+    """MiB of distinct storage that autograd keeps, apart from the weights themselves."""
+    kept = {}
+
+    def pack(t):
+        kept[t.untyped_storage().data_ptr()] = t
+        return t
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+        fn()
+    for weight in [t for holder in holders for t in holder.parameters()]:
+        kept.pop(weight.untyped_storage().data_ptr(), None)
+    return [sum(t.untyped_storage().nbytes() for t in kept.values()) / 2**20]
+
+
 def saved(setting):
-    """Bytes of distinct storage that autograd keeps, apart from the weights themselves."""
-    model, ids = setting.model(dtype=torch.bfloat16), setting.ids(2, 256)
+    """PEFT's adapter has the dtype of ours. In fp32, PEFT also keeps each input in fp32."""
+    model, ids = setting.model(dtype=torch.bfloat16).train(), setting.ids(2, 256)
+
+    def sizes(dtype, dropout=0.0):
+        (adapter,) = setting.adapters(model, 1, dropout=dropout)
+        adapter = adapter.detach().to(dtype).requires_grad_()
+        theirs = with_peft(model, [adapter]).train()
+        ours = _kept(lambda: lx.functional(model)(adapter, ids), model, adapter)
+        return {"ours": ours, "PEFT": _kept(lambda: theirs(ids), theirs)}
+
+    title = "Saved for backward, bf16, 2 x 256"
+    wide, narrow, dropped = sizes(torch.float32), sizes(torch.bfloat16), sizes(torch.bfloat16, 0.05)
+    yield row(f"{title}, fp32 adapters", wide, "ours", "PEFT", target=0.62, unit="MiB")
+    yield row(f"{title}, bf16 adapters", narrow, "ours", "PEFT", unit="MiB")
+    dropped["ours, no dropout"] = narrow["ours"]
+    title += ", bf16 adapters, dropout 0.05"
+    yield row(title, dropped, "ours", "ours, no dropout", ["PEFT"], 1.15, unit="MiB")
+
+
+def budget(setting):
+    """What torch's `activation_memory_budget` saves in a compiled step, and what that costs."""
+    model, ids = setting.model(), setting.ids(4, 256)
     (adapter,) = setting.adapters(model, 1)
-    theirs = with_peft(model, [adapter])
-    weights = [*model.parameters(), *theirs.parameters(), *adapter.tensors]
+    trained, steps, sizes = list(adapter.parameters()), {}, {}
+    compiler = torch._dynamo.lookup_backend("aot_eager" if setting.quick else "inductor")
+    for share in (1, 0.6) if setting.quick else (1, 0.6, 0.3):
 
-    def mebibytes(fn):
-        kept = {}
+        def backend(graph, inputs, share=share):  # Dynamo keeps a graph for each backend
+            with torch._functorch.config.patch(activation_memory_budget=share):
+                return compiler(graph, inputs)
 
-        def pack(t):
-            kept[t.untyped_storage().data_ptr()] = t
-            return t
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
-            fn()
-        for weight in weights:
-            kept.pop(weight.untyped_storage().data_ptr(), None)
-        return [sum(t.untyped_storage().nbytes() for t in kept.values()) / 2**20]
-
-    sizes = {
-        "ours": mebibytes(lambda: lx.functional(model)(adapter, ids)),
-        "PEFT": mebibytes(lambda: theirs(ids)),
-    }
-    yield row("Saved for backward, bf16, 2 x 256", sizes, "ours", "PEFT", target=0.62, unit="MiB")
+        forward = torch.compile(
+            lx.functional(model), backend=backend, fullgraph=True, dynamic=False
+        )
+        run, name = functools.partial(forward, adapter, ids), f"a budget of {share}"
+        steps[name] = lambda run=run: gradients(run(), trained)
+        steps[name]()
+        sizes[name] = _kept(run, model, adapter)
+    times, (whole, *others) = race(setting, steps, [steps], seconds=30), steps
+    for name in others:
+        yield row(f"Train one adapter, 4 x 256, {name}", times, name, whole)
+        yield row(f"Saved for backward, 4 x 256, {name}", sizes, name, whole, unit="MiB")
