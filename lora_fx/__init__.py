@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from . import _released  # noqa: F401
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from ._api import *  # noqa: F403

@@ -23,8 +23,7 @@ def test_python_blocks(page, tmp_path, monkeypatch):
     world = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     for name, value in world.items() if page.stem == "scale-out" else ():
         monkeypatch.setenv(name, value)
-    if page.stem != "README":  # which stands for Inductor
-        monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": page.stem})
 
 
