@@ -101,6 +101,14 @@ _REFUSED = {
     "enable_lora": "it uses the fused-QKV layout of PEFT 0.2; merge it with that release",
 }
 _HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora", "pissa", "olora")
+_REDO_LOFTQ = (
+    "let PEFT redo that with wrapped = PeftModel.from_pretrained(base, folder), then take "
+    "lx.load(wrapped) as the adapter and wrapped.unload() as its base"
+)
+_CONVERT_START = (
+    "save it from PEFT with path_initial_model_for_weight_conversion; or, of the PeftModel that "
+    "was trained, take lx.load(wrapped) as the adapter and wrapped.unload() as its base"
+)
 # Words by which a mirror or a quantized copy of a model differs from it in name.
 _SAME_MODEL = re.compile(r"meta|hf|unsloth|mlx|bnb|awq|gptq|mxfp4|\d+bit|(fp|bf|int|nf)\d+")
 
@@ -160,11 +168,8 @@ class Config:
             if layout not in ("rank_major", _GROUPED)
         ]
         if self.init not in ("true", "false", *_HARMLESS_INITS):
-            self.problems.append(
-                f"init_lora_weights={self.init!r} changed the base in a way that cannot be redone "
-                "here: save it from PEFT with path_initial_model_for_weight_conversion, or load it "
-                "on the changed base with ignore=['init_lora_weights']"
-            )
+            way_out = _REDO_LOFTQ if self.init == "loftq" else _CONVERT_START
+            self.problems.append(f"init_lora_weights={self.init!r} changed the base: {way_out}")
 
     def _take(self, name: str, value: object) -> None:
         expected, check = _FIELDS[name]

@@ -1,11 +1,15 @@
-"""PEFT's live objects as a source, and what PEFT refuses to run. Its format is in `_files/`."""
+"""PEFT's live objects as a source, its users' habits, and what it refuses to run.
+
+Its format is in `_files/`.
+"""
 
 from enum import Enum
 from typing import TYPE_CHECKING, Any, cast
 
+import torch
 from torch import nn
 
-from .._errors import FileError
+from .._errors import FileError, UnsupportedError
 from .._files.config import type_problem
 from .._files.encode import Encoded
 from .._files.formats import FileFormat
@@ -14,6 +18,7 @@ from .._model.libraries import ModelLibrary
 from .._model.owned import owned_copy
 from .._model.tree import is_a, suffixes, walk
 from .._value.entries import Tokens
+from .mixins import Mixin
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -23,9 +28,47 @@ _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _BANNED_IN_MAMBAS = ("out_proj", "conv1d")
 # PEFT's wrappers, and the child that each keeps the original layer in.
 _WRAPPERS = {"BaseTunerLayer": "base_layer", "AuxiliaryTrainingWrapper": "original_module"}
+# What to do in place of each of a `PeftModel`'s methods.
+_HABITS = {
+    "call lx.merge(bound)": "merge_and_unload merge_adapter",
+    "use the base, which lx.bind did not change": (
+        "unload unmerge_adapter delete_adapter get_base_model"
+    ),
+    "pass enabled=False to the call": "disable_adapter disable_adapters disable_adapter_layers",
+    "each call has the adapter unless it passes enabled=False": "enable_adapter_layers",
+    "lx.bind the other adapter to the base; or bind an lx.AdapterDict, and pass adapter=name": (
+        "set_adapter"
+    ),
+    "call lx.bind(base, lx.init(base)), or bind an lx.AdapterDict of several": "add_adapter",
+    "call lx.bind(base, lx.load(name, base))": "load_adapter",
+    "call lx.combine(adapters, weights)": "add_weighted_adapter",
+    "bind a selection, and use bank.set_": "enable_peft_hotswap",
+    "use bound.adapter, or lx.save": "get_adapter_state_dict",
+    "call lx.save(bound, folder)": "save_pretrained",
+    "print(bound.adapter) shows its size": "print_trainable_parameters get_nb_trainable_parameters",
+}
+WAYS_OUT = {name: way_out for way_out, names in _HABITS.items() for name in names.split()}
+
+
+class _NoSuchMethod(UnsupportedError, AttributeError):
+    """Libraries tell a `PeftModel` by `hasattr`, which must stay false."""
+
+
+class _Habits(Mixin):
+    def __getattr__(self, name: str) -> Any:
+        # Dynamo's `hasattr` catches only an `AttributeError` itself.
+        if name in WAYS_OUT and not torch.compiler.is_dynamo_compiling():
+            try:
+                return super().__getattr__(name)
+            except AttributeError:
+                raise _NoSuchMethod(f"a bound model has no {name}(): {WAYS_OUT[name]}") from None
+        return super().__getattr__(name)
 
 
 class PeftLayers(ModelLibrary):
+    def root_mixins(self, cls: type) -> list[type]:
+        return [_Habits]
+
     def foreign_wrapper(self, module: nn.Module) -> str | None:
         if not any(is_a(module, "peft", cls) for cls in _WRAPPERS):
             return None
@@ -63,7 +106,7 @@ class PeftAdapters(FileFormat):
             if any(layer.merged for layer in layers.values()):
                 raise FileError("the PeftModel is merged: call its unmerge_adapter() first")
             model = _unloaded(base)
-            config["init_lora_weights"] = True  # PiSSA has changed this base
+            config["init_lora_weights"] = True  # whatever the start changed is in this base
         is_text = getattr(base, "main_input_name", None) == "input_ids"
         tensors = peft.get_peft_model_state_dict(
             wrapped, adapter_name=name, save_embedding_layers=is_text

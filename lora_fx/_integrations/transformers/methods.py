@@ -3,40 +3,38 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ..._errors import UnsupportedError
 from ..mixins import Mixin, refusing
+from ..peft import WAYS_OUT
 from .resize import resize
 
 _NAME = "default"  # what PEFT calls a model's only adapter
 
 
-def _refusal(name: str, way_out: str) -> Callable[..., NoReturn]:
-    return refusing(f"{name}() would miss a bound model's adapter: {way_out}")
+def _refusal(name: str, way_out: str = "") -> Callable[..., NoReturn]:
+    return refusing(f"{name}() would miss a bound model's adapter: {way_out or WAYS_OUT[name]}")
 
 
 class PeftMethods(Mixin):
     """transformers' own look for PEFT's layers. They would find none, and silently do nothing."""
 
-    disable_adapters = _refusal("disable_adapters", "pass enabled=False to the call")
-    add_adapter = _refusal("add_adapter", "call lx.bind(base, lx.init(base))")
-    load_adapter = _refusal("load_adapter", "call lx.bind(base, lx.load(name, base))")
-    delete_adapter = _refusal("delete_adapter", "use the base, which lx.bind did not change")
-    enable_peft_hotswap = _refusal("enable_peft_hotswap", "bind a selection, and use bank.set_")
-    get_adapter_state_dict = _refusal("get_adapter_state_dict", "use bound.adapter, or lx.save")
+    disable_adapters = _refusal("disable_adapters")
+    add_adapter = _refusal("add_adapter")
+    load_adapter = _refusal("load_adapter")
+    delete_adapter = _refusal("delete_adapter")
+    enable_peft_hotswap = _refusal("enable_peft_hotswap")
+    get_adapter_state_dict = _refusal("get_adapter_state_dict")
 
     def enable_adapters(self) -> None:
         """The adapter is on in every call that does not pass `enabled=False`."""
 
     def active_adapters(self) -> list[str]:
-        return [_NAME] if self._lora_fx_below else []
+        """None of an `AdapterDict` is active until a call names it."""
+        return [_NAME] if self._lora_fx_below and self._lora_fx_binding.home is None else []
 
     def set_adapter(self, adapter_name: list[str] | str) -> None:
         names = [adapter_name] if isinstance(adapter_name, str) else list(adapter_name)
         if names != self.active_adapters():
-            raise UnsupportedError(
-                f"a bound model has one adapter, {_NAME!r}, got {adapter_name!r}: bind the other "
-                "one with lx.bind, or several with lx.stack(adapters).select(ids)"
-            )
+            _refusal("set_adapter")()
 
 
 class RootMethods(PeftMethods):
