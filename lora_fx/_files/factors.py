@@ -75,8 +75,14 @@ class FactorReader:
         fused = [key for key in self._flat & self.entries.keys() if key.endswith(".gate_up_proj")]
         others = {f.a.shape[-2] for key, f in self.entries.items() if key not in fused}
         for key in fused:
-            if others == {(f := self.entries[key]).a.shape[-2] / 2}:
+            rank = (f := self.entries[key]).a.shape[-2]
+            if others == {rank / 2}:
                 self.entries[key] = f._replace(scale=2 * f.scale)
+            elif others != {rank} and not rank % 2:
+                self.config.doubts.append(
+                    f"{key!r} should have twice the alpha if PEFT joined it from gate and up, and "
+                    "nothing here shows that: load the folder or the PeftModel"
+                )
 
     @contextmanager
     def _noting(self, key: str) -> Iterator[None]:
@@ -148,10 +154,8 @@ class FactorReader:
         else:
             a, b = a.flatten(1), b.flatten(1)
         if not self.config.has_rank:
-            rank, scale = (
-                a.shape[-2],
-                self.config.scale(scale / self.config.scale(1, rank), a.shape[-2]),
-            )
+            alpha, rank = scale / self.config.scale(1, rank), a.shape[-2]
+            scale = self.config.scale(alpha, rank)
         if a.shape[-2] != rank or rank % b.shape[-1]:
             shapes = f"A is {tuple(roles['a'].shape)} and B is {tuple(roles['b'].shape)}"
             raise Misfit(f"the config says rank {rank}, but {shapes}")
@@ -226,21 +230,16 @@ class FactorReader:
         doubled = self.config.raw.get("peft_type") and self.config.doubles_attention_output
         if inside and not name and doubled:
             f = f._replace(b=2 * f.b)
-        if name:
-            f = self._without_dropout(f)
-        elif inside or isinstance(module, (nn.Embedding, nn.MultiheadAttention)):
+        if name and f.dropout:
+            message = "experts and routers are bare parameters here, so they get no lora_dropout"
+            warnings.warn(message, LoraWarning, stacklevel=2)
+        if name or inside or isinstance(module, (nn.Embedding, nn.MultiheadAttention)):
             f = f._replace(dropout=0.0)  # PEFT has none there
         device, dtype = placement(module)
         f = map_tensors(lambda t: t.to(device, dtype), f)
         if self.changed_base and not name:
             f = self._on_original_base(module, f)
         self.entries[key] = f
-
-    def _without_dropout(self, f: Factors) -> Factors:
-        if f.dropout:
-            message = "experts and routers are bare parameters here, so they get no lora_dropout"
-            warnings.warn(message, LoraWarning, stacklevel=2)
-        return f._replace(dropout=0.0)
 
     def _on_original_base(self, module: nn.Module, f: Factors) -> Factors:
         """These were trained on W - s * B0 @ A0, so on W the update is s * (B @ A - B0 @ A0)."""

@@ -59,7 +59,7 @@ def sort_keys(tensors: dict[str, Tensor], config: Config, keys: Collection[str])
     skipped = [mark for name, mark in _TRAINING_ONLY.items() if config.raw.get(name) is not None]
     for stored, tensor in tensors.items():
         key = without_wrappers(stored)
-        if any(mark in key for mark in skipped) or _is_leaked_copy(key, tensors, stored):
+        if any(mark in key for mark in skipped) or _is_leaked_copy(stored, tensors):
             continue
         if tensor.is_complex() or not is_finite(tensor):
             contents.problems.append(f"{key!r} has non-finite or complex values: training diverged")
@@ -89,7 +89,7 @@ def is_finite(tensor: Tensor) -> bool:
     return all(math.isfinite(extreme.item()) for extreme in extremes)
 
 
-def _is_leaked_copy(key: str, tensors: dict[str, Tensor], stored: str) -> bool:
+def _is_leaked_copy(stored: str, tensors: dict[str, Tensor]) -> bool:
     """With bias="all", PEFT also stores both halves of each whole module's wrapper."""
     plain = re.sub(r"\.(modules_to_save|original_module)\.", ".", stored)
     return plain != stored and plain in tensors

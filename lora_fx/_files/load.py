@@ -206,6 +206,8 @@ def _warn(label: str, config: Config, base: str | None, doubts_alpha: bool) -> N
     doubts = list(config.doubts)
     if doubts_alpha and config.lora_alpha == 0:
         doubts.append("lora_alpha is 0, so its factors change nothing: pass the true alpha=")
+    if config.raw.get("peft_type") and "lora_alpha" not in config.raw:
+        doubts.append("its config has no lora_alpha, so PEFT's 8 is used: pass the true alpha=")
     if config.is_for_another(base):
         doubts.append(
             f"it was made for the base model {config.base_model_name_or_path!r}, and this one is "
@@ -221,10 +223,7 @@ def _as_made(tensor: Tensor) -> Tensor:
 
 
 def read_contents(
-    stored: Source,
-    own: Collection[str] | None,
-    given: Json,
-    ignore: Collection[str],
+    stored: Source, own: Collection[str] | None, given: Json, ignore: Collection[str]
 ) -> tuple[Config, Contents]:
     """All that can be read with no model. `own` has the keys that `lx.save` recorded."""
     has_alpha = "lora_alpha" in given

@@ -45,7 +45,7 @@ class ReplacedReader:
         for stored, key in keys.items():
             self._note_whole_module(stored, key, wanted)
         for stored, key in keys.items():
-            if not ("absent_layers" in self.config.ignore and self._is_absent(key)):
+            if not self._is_left_out(key):
                 self._tensor(key, plain.pop(stored))
         if self.declared is None:
             self._tie()
@@ -68,10 +68,11 @@ class ReplacedReader:
                 self.full[found] = None
                 return
 
-    def _is_absent(self, key: str) -> bool:
-        """Whether a tensor is an absent layer's, and not something unknown on a present one."""
-        above = [self.modules[path] for path in prefixes(key) if path in self.modules]
-        return key.rpartition(".")[0] not in self.modules and not any(map(rule_of, above))
+    def _is_left_out(self, key: str) -> bool:
+        """An absent layer's tensor may be, but not something unknown on a present layer."""
+        if "absent_layers" not in self.config.ignore or key.rpartition(".")[0] in self.modules:
+            return False
+        return not any(rule_of(self.modules[p]) for p in prefixes(key) if p in self.modules)
 
     def _root(self, key: str) -> str | None:
         return next((root for root in prefixes(key) if root in self.full), None)
@@ -105,7 +106,7 @@ class ReplacedReader:
     def _difference(self, key: str, difference: Tensor) -> None:
         path, name = owner(self.modules, key)
         if not name or not self.names.exists(key):
-            if not ("absent_layers" in self.config.ignore and self._is_absent(key)):
+            if not self._is_left_out(key):
                 self.problems.append(self.names.missing.note(key, what="tensor for a difference"))
         elif (base := values_of(self.modules[path], name)) is None or is_quantized(base):
             self.problems.append(f"{key!r}: a whole difference needs the base's unquantized values")

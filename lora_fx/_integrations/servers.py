@@ -7,7 +7,7 @@ from .._value.entries import Factors
 
 class Servers(FileFormat):
     def misreadings(self, encoded: Encoded) -> list[str]:
-        if encoded.origin.task != "CAUSAL_LM" or encoded.obstacles:
+        if encoded.origin.task != "CAUSAL_LM":
             return []
         found = []
         if encoded.config["alpha_pattern"] or encoded.config["rank_pattern"]:

@@ -16,6 +16,8 @@ from .._integrations.diffusers import saving
 from .._integrations.diffusers.components import load_pipeline
 from ._models import load_both
 
+_OPTIONS = ("revision", "subfolder", "filename", "alpha", "rslora", "ignore", "config")
+
 
 def convert(options: Namespace) -> tuple[Json, str]:
     """What was written, as data and as text."""
@@ -24,11 +26,10 @@ def convert(options: Namespace) -> tuple[Json, str]:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FileError(f"{options.out} already exists: choose a new or empty folder")
     adapter = _adapter(options).detach()
+    entries = with_one_rank_and_scale(adapter) if options.uniform else dict(adapter)
     if options.to == "diffusers":  # scales are folded in before the rounding
-        adapter = lx.Adapter(saving.unscaled(adapter), origin=adapter.origin)
-    elif options.uniform:
-        adapter = lx.Adapter(with_one_rank_and_scale(adapter), origin=adapter.origin)
-    adapter = adapter.to(getattr(torch, options.to_dtype))
+        entries = saving.unscaled(entries)
+    adapter = lx.Adapter(entries, origin=adapter.origin).to(getattr(torch, options.to_dtype))
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
         lx.save(adapter, scratch)
@@ -50,17 +51,7 @@ def _adapter(options: Namespace) -> lx.Adapter:
         if options.component or options.to == "diffusers":
             raise FileError(f"expected a diffusers pipeline, and {options.model} is none")
         return load_both(options)[1]
-    names = [
-        "revision",
-        "subfolder",
-        "filename",
-        "alpha",
-        "rslora",
-        "ignore",
-        "config",
-        "component",
-    ]
-    given = {name: getattr(options, name) for name in names}
+    given = {name: getattr(options, name) for name in (*_OPTIONS, "component")}
     # PEFT knows no pipelines, so for it a component's paths start inside that component.
     is_one = options.to == "peft" and options.component in pipeline.components
     return lx.load(

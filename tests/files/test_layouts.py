@@ -157,6 +157,16 @@ def test_pefts_state_dict_with_experts(targets):
     assert_near(lx.functional(model)(adapter, **INPUTS).logits, wrapped(**INPUTS).logits)
 
 
+def test_a_state_dict_that_does_not_show_whether_peft_doubled_alpha_warns():
+    model = moe("mixtral", 12)
+    wrapped = trained_with_peft(model, target_modules=["w1", "w3"])
+    state, expected = peft.get_peft_model_state_dict(wrapped), wrapped(**INPUTS).logits
+    with pytest.warns(lx.LoraWarning, match="gate_up_proj.*twice the alpha"):
+        doubled = lx.load(state, model, alpha=14)
+    for adapter in (doubled, lx.load(wrapped, model)):
+        assert_near(lx.functional(model)(adapter, **INPUTS).logits, expected)
+
+
 @pytest.mark.parametrize(
     ("fields", "grouped"),
     [
@@ -302,6 +312,13 @@ def test_another_tools_note_warns_and_a_newer_pefts_field_is_refused(tmp_path):
         assert output(tmp_path, ignore=["trained_by"]) == 3
     with pytest.raises(lx.FileError, match="'use_novelty'"):
         output(write(tmp_path, use_novelty=True, peft_version="0.23.0"))
+
+
+def test_a_config_with_no_alpha_warns(tmp_path):
+    (write(tmp_path) / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 1}')
+    with pytest.warns(lx.LoraWarning, match="no lora_alpha.*alpha="):
+        assert output(tmp_path) == 17
+    assert output(tmp_path, alpha=1) == 3
 
 
 def test_an_alpha_of_zero_warns(tmp_path):
