@@ -109,5 +109,6 @@ def test_a_text_models_stacked_experts_on_the_multimodal_model():
     state["model.unembed_tokens.lora_A.weight"] = torch.ones(2, 16)
     state["model.unembed_tokens.lora_B.weight"] = torch.ones(61, 2)
     adapter = lx.load(state, whole, alpha=2)
-    assert list(adapter) == ["lm_head", key := f"model.language_model.{path}.down_proj"]
+    key = f"model.language_model.{path}.down_proj"
+    assert list(adapter) == ["lm_head", key]
     assert_near(adapter[key].b @ adapter[key].a, b @ a)
