@@ -180,20 +180,23 @@ class Layer(AdaptedTensors):
         y = y + per_span(shift.to(y.dtype), y, 1).movedim(-1, self.rule.feature_axis)
         return y if spans is None else spans.join(y)
 
+    def _own_weight(self) -> Tensor:
+        return cast(Tensor, self.own("weight"))
+
     def _frozen(self, args: Inputs, kwargs: dict[str, Any]) -> Tensor:
         """The output of the layer as it is without the adapter."""
         base, is_stock = cast(nn.Linear, self.base), self.kind.is_stock and self.foreign is None
-        if self.route.wants_gradients and is_stock and saves_unpacked_weight(base):
-            return lean_linear(base, args[0])
+        if is_stock and saves_unpacked_weight(base):
+            passes_gradients = torch.is_grad_enabled() and args[0].requires_grad
+            if self.route.wants_gradients or passes_gradients:
+                return lean_linear(base, self._own_weight(), self.own("bias"), args[0])
         if torch.is_grad_enabled() and lacks_backward(base) and args[0].requires_grad:
             if not is_stock:
                 raise UnsupportedError(
                     f"{self.facts.path!r} repacked its weight for inference in eval mode, and its "
                     "forward now has no backward: load the model again, and keep it in train mode"
                 )
-            return unpacked_linear(
-                base, cast(Tensor, self.own("weight")), self.own("bias"), args[0]
-            )
+            return unpacked_linear(base, self._own_weight(), self.own("bias"), args[0])
         return cast(Tensor, self.run_forward({}, args, kwargs))
 
     def _own_forward(self, names: tuple[str, ...], args: Inputs, kwargs: dict[str, Any]) -> Any:

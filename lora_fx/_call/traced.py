@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import MismatchError, UnsupportedError
-from .._layers.quantized import lacks_backward
+from .._layers.quantized import lacks_backward, saves_unpacked_weight
 from .._libraries import first
 from .._model.exposure import Exposure, weight_holders
 from .._model.placements import PLACEMENTS
@@ -130,7 +130,8 @@ def _parts(function: Any) -> Args:
 
 def _lacking_backward(call: Call) -> tuple[str, ...]:
     found = [(path, locate(call.model, path)) for path in call.below(call.plan.packed)]
-    return tuple([path for path, layer in found if layer is not None and lacks_backward(layer)])
+    layers = [(path, layer) for path, layer in found if layer is not None]
+    return tuple([path for path, m in layers if lacks_backward(m) or saves_unpacked_weight(m)])
 
 
 def finish_trace(call: Call, replacing: list[FrozenLayer]) -> None:

@@ -137,7 +137,7 @@ def _unpacked_8_bits(module: nn.Module, weight: Tensor) -> Tensor | None:
 
 def _unpacked_by_torchao(weight: Any) -> Tensor | None:
     """None for a packing that only its kernel can read."""
-    if hasattr(weight, "get_original_weight"):  # NF4, whose `dequantize` is something else
+    if hasattr(type(weight), "get_original_weight"):  # NF4, whose `dequantize` is something else
         values = weight.get_original_weight()
     elif type(weight).__name__ == "Int4Tensor":  # pairs of signed nibbles, the low one first
         nibbles = torch.stack([weight.qdata << 4, weight.qdata], -1).view(torch.int8) >> 4

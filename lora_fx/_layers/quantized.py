@@ -102,12 +102,13 @@ def may_need_our_backward(module: nn.Module) -> bool:
     return saves_unpacked_weight(module) or any(q.may_drop_backward(module) for q in QUANTIZERS)
 
 
-def lean_linear(module: nn.Linear, x: Tensor) -> Tensor:
+def lean_linear(module: nn.Linear, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     """The output of a layer that `saves_unpacked_weight`, with a backward that unpacks it anew."""
-    if is_transformed():
-        return F.linear(x, module.weight, module.bias)
-    unpack = functools.partial(dequantized, module, module.weight)
-    return apply(_UnpackAgain, x, module.bias, module.weight, unpack)
+    unpack = functools.partial(dequantized, module, weight)
+    if is_transformed():  # a packing that rounds its input has no gradient of its own
+        y = F.linear(x.detach(), weight, bias)
+        return apply(_Through, y, x, unpack().detach().to(y.dtype))
+    return apply(_UnpackAgain, x, bias, weight, unpack)
 
 
 def unpacked_linear(module: nn.Linear, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
@@ -117,6 +118,24 @@ def unpacked_linear(module: nn.Linear, weight: Tensor, bias: Tensor | None, x: T
     if is_transformed():
         return F.linear(x, values, bias)
     return apply(_UnpackAgain, x, bias, values, unpack)
+
+
+class _Through(torch.autograd.Function):
+    """`y`, with the gradient for `x` that it would have as a product with `matrix`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(y: Tensor, x: Tensor, matrix: Tensor) -> Tensor:
+        return y.clone()
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[2])
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, grad @ ctx.saved_tensors[0], None
 
 
 class _UnpackAgain(torch.autograd.Function):

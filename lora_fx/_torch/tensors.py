@@ -51,8 +51,8 @@ def is_transformed() -> bool:
 
 
 def is_torchao(weight: object) -> bool:
-    """By a name of TorchAOBaseTensor's or NF4Tensor's, because Dynamo can trace hasattr."""
-    return hasattr(weight, "_get_to_kwargs") or hasattr(weight, "quantized_scalers")
+    """By a name of TorchAOBaseTensor's or NF4Tensor's, which Dynamo finds only on the class."""
+    return hasattr(type(weight), "_get_to_kwargs") or hasattr(type(weight), "get_original_weight")
 
 
 def same_class_parameter(parameter: nn.Parameter, requires_grad: bool) -> nn.Parameter:
