@@ -1,10 +1,14 @@
 """TRL's trainers treat a model that is not PEFT's as fully fine-tuned. A bound model is neither.
 
 They load the untuned base as the reference, and send vLLM the base's weights. TRL has no hook for
-either, so the two methods of the model that it calls at those points look at who is calling.
+either, so the two methods of the model that it calls at those points look at who is calling. The
+load itself asks the model nothing, so its two functions are wrapped, for bound models alone.
 """
 
+import functools
 import inspect
+import sys
+import weakref
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, cast
@@ -18,6 +22,7 @@ from .._libraries import refuse_release, require_api, require_names
 from .._model.libraries import ModelLibrary
 from .._model.tree import is_a
 from .mixins import Mixin
+from .transformers.bound import REFERENCES, Pretrained
 from .transformers.origin import is_pretrained_class
 
 # The trainers that load a reference by the model's name when they are given none.
@@ -33,6 +38,17 @@ class InTrl(Mixin):
 
     _lora_fx_feeds_vllm = False
 
+    @property
+    def dtype(self) -> Any:
+        """A trainer reads this just before it loads a reference."""
+        if not torch.compiler.is_compiling() and not self._lora_fx_in_view:
+            for name in _LOADING_A_REFERENCE:
+                path = f"trl.trainer.{name.removesuffix('Trainer').lower()}_trainer"
+                if (module := sys.modules.get(path)) is not None:
+                    _BY_CONFIG[id(self.config)] = self
+                    _spare_the_load(module)
+        return super().dtype  # type: ignore[misc]
+
     def add_model_tags(self, tags: list[str] | str) -> None:
         """A trainer calls this once it has its reference, and before it prepares or uses that."""
         if (caller := _caller_in_trl()) is not None:
@@ -44,6 +60,9 @@ class InTrl(Mixin):
             if _has_loaded_a_reference(trainer, caller):
                 # The copy has what TRL has done to the model so far, such as its fused head.
                 trainer.ref_model = reference(self)
+            REFERENCES.pop(self, None)
+            if isinstance(frozen := getattr(trainer, "ref_model", None), Pretrained):
+                REFERENCES[self] = weakref.ref(frozen)  # so that checkpoints have it
         cast(Any, super()).add_model_tags(tags)
 
     def named_parameters(
@@ -57,6 +76,35 @@ class InTrl(Mixin):
             if self._lora_fx_feeds_vllm and _NOT_SYNCS.isdisjoint(name.split(".")):
                 refuse_release("trl", _VLLM, f"{name} reads the weights, and may send them to vLLM")
         return super().named_parameters(prefix, recurse, remove_duplicate)
+
+
+_BY_CONFIG = weakref.WeakValueDictionary[int, InTrl]()
+
+
+class _Name(str):
+    """The name of a bound model's base."""
+
+    model: InTrl
+
+
+@functools.cache
+def _spare_the_load(module: Any) -> None:
+    require_names("trl", _TRAINING, module, "get_config_model_id create_model_from_path")
+    name_of, create = module.get_config_model_id, module.create_model_from_path
+
+    def get_config_model_id(config: object) -> str:
+        model = _BY_CONFIG.get(id(config))
+        if model is None or model.config is not config:
+            return cast(str, name_of(config))
+        name = _Name(name_of(config))
+        name.model = model
+        return name
+
+    def create_model_from_path(name: str, *args: Any, **kwargs: Any) -> Any:
+        return reference(name.model) if isinstance(name, _Name) else create(name, *args, **kwargs)
+
+    module.get_config_model_id = get_config_model_id
+    module.create_model_from_path = create_model_from_path
 
 
 def _caller_in_trl() -> FrameType | None:

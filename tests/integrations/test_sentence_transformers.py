@@ -161,3 +161,21 @@ def test_texts_that_are_sorted_by_length_keep_their_adapters(kind):
         outputs(lx.bind(model, lx.stack(adapters).select([0, 1])), batch_size=2)
     with pytest.raises(lx.UnsupportedError, match="workers"):
         outputs(bound, pool={})
+
+
+def test_a_run_resumes_when_only_the_inner_model_is_bound():
+    def made(targets=("query", "word_embeddings"), dora=False):
+        model = load("SentenceTransformer")
+        parts = {"alpha": 3, "dora": dora, "full": "embeddings.LayerNorm", "bias": "lora_only"}
+        model[0].model = lx.bind(model[0].model, lx.init(model[0].model, targets, **parts))
+        return model
+
+    first, second = made(), made()
+    expected = curve(first, save_strategy="steps", save_steps=2)
+    assert curve(second, resume="run/checkpoint-2") == expected
+    assert_near(outputs(second), outputs(first), 0)
+    for targets in ("query", ["query", "key", "word_embeddings"]):
+        with pytest.raises(RuntimeError, match="(Missing|Unexpected) key"):
+            curve(made(targets), resume="run/checkpoint-2")
+    with pytest.raises(lx.UnsupportedError, match="drops DoRA's magnitudes"):
+        curve(made(dora=True), resume="run/checkpoint-2")

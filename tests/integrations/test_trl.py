@@ -227,12 +227,21 @@ def test_reference_scores_that_are_computed_beforehand():
     assert curve(run)[0] == pytest.approx(math.log(2), abs=1e-5)
 
 
-def test_dpo_resumes_with_the_reference_that_it_began_with():
+@pytest.mark.parametrize(("stage", "name"), [("DPO", "loss"), ("GRPO", "kl")])
+def test_a_run_resumes_with_the_reference_that_it_began_with(stage, name):
     model, saving = base(), {"save_strategy": "steps", "save_steps": 2}
-    start = tuned(model).adapter
-    expected = curve(trainer("DPO", lx.bind(model, start.clone()), **saving))
-    resumed = trainer("DPO", lx.bind(model, start.clone()), **saving)
-    assert curve(resumed, resume_from_checkpoint="run/checkpoint-2") == expected
+    expected = curve(trainer(stage, tuned(model), **saving), name)
+    resumed = trainer(stage, lx.bind(model, lx.load("run/checkpoint-2", model)), **saving)
+    assert curve(resumed, name, resume_from_checkpoint="run/checkpoint-2") == expected
+    assert expected[-1] not in (0, expected[0])
+
+
+@pytest.mark.parametrize("stage", ["DPO", "KTO", "GRPO", "RLOO"])
+def test_a_reference_needs_no_second_base(stage):
+    model = build("llama", vocab_size=384, num_hidden_layers=1)  # which has no name to load by
+    run = trainer(stage, tuned(model), max_steps=1)
+    assert run.ref_model.lm_head.weight.data_ptr() == model.lm_head.weight.data_ptr()
+    assert math.isfinite(curve(run)[0])
 
 
 def test_a_synced_reference_is_refused_because_it_would_ruin_the_base():

@@ -1,33 +1,46 @@
 """What transformers' `Trainer` asks of a bound model: to save and restore only the adapter."""
 
+import functools
 import os
+import sys
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..._bind.bind import bind
 from ..._bind.bound_call import OUTER
 from ..._bind.saving import warn_of_unsaved
+from ..._bind.unbind import unbind
 from ..._distributed.gather import gather
 from ..._errors import FileError, MismatchError, listing
-from ..._files.atomic import WEIGHTS
-from ..._files.encode import Encoded
+from ..._files.atomic import CONFIG, WEIGHTS
+from ..._files.encode import PREFIX, Encoded
+from ..._files.load import load
 from ..._files.save import write
+from ..._libraries import require_names
 from ..._model.placements import is_spread
-from ..._model.tree import bare_key, is_adapters
+from ..._model.tree import bare_key, is_adapters, unwrap
 from ..._model.values import settle
 from ..._value.adapter import as_adapter
 from ..hub import CARD
 from ..mixins import Mixin, write_resume_file
+from ..peft_runs import as_in_peft_model, from_injected
 from .checkpoints import INDEX, PICKLED, WHOLE
 from .pipelines import follow_pipelines
 
 # Trainer resumes a model that is not a PeftModel only from a file named `WHOLE`. This tells such a
 # file of ours from a model's weights.
 _MARK = {"format": "pt", "lora_fx": "resume"}
+_OF_REFERENCE = "lora_fx_reference."  # starts the keys there of the reference's adapter
+# For a model that a trainer has been made for: the frozen bound model that it is compared with.
+REFERENCES: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Pretrained]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class _HasAdapter:
@@ -41,10 +54,37 @@ class _HasAdapter:
         return id(getattr(model, "_lora_fx_binding", None)) not in OUTER.switches
 
 
+class _MeetsTrainer:
+    """Stands for an attribute that each `Trainer` looks for as it is made. It is not changed."""
+
+    def __get__(self, model: Any, owner: Any = None) -> Any:
+        if model is not None and (module := sys.modules.get("transformers.trainer")) is not None:
+            _resume_from_peft(module)
+        return super(Pretrained, owner if model is None else model).accepts_loss_kwargs  # type: ignore[misc]
+
+
+@functools.cache
+def _resume_from_peft(module: Any) -> None:
+    """For a checkpoint of PEFT's, `Trainer` looks for shards and asks the model nothing."""
+    require_names("transformers", "resuming", module, "load_sharded_checkpoint")
+    load_shards = module.load_sharded_checkpoint
+
+    @functools.wraps(load_shards)
+    def load_sharded_checkpoint(model: Any, folder: str, *args: Any, **kwargs: Any) -> Any:
+        bound = unwrap(model)
+        if not isinstance(bound, Pretrained) or not Path(folder, CONFIG).is_file():
+            return load_shards(model, folder, *args, **kwargs)
+        base = unbind(bound)[0]
+        return bound.load_state_dict(_adapter_tensors(bind(base, load(folder, base)).state_dict()))
+
+    module.load_sharded_checkpoint = load_sharded_checkpoint
+
+
 class Pretrained(Mixin):
     """Mixed into the class of a bound transformers model."""
 
     _hf_peft_config_loaded = _HasAdapter()
+    accepts_loss_kwargs = _MeetsTrainer()
 
     @property
     def device(self) -> Any:
@@ -77,7 +117,10 @@ class Pretrained(Mixin):
         for name, adapter in named.items():
             warn_of_unsaved(self, adapter, is_sharded=is_sharded)
             with torch.no_grad():
-                write(Encoded(gather(adapter), adapter.origin), folder / name)
+                write(encoded := Encoded(gather(adapter), adapter.origin), folder / name)
+            own |= {} if name else as_in_peft_model(encoded)  # a run of PEFT's reads this file too
+        if (frozen := _reference_of(self)) is not None:
+            own |= {_OF_REFERENCE + k: t for k, t in _adapter_tensors(frozen.state_dict()).items()}
         write_resume_file(folder / WHOLE, own, beside=WEIGHTS, saved="the adapter", metadata=_MARK)
 
     def create_or_update_model_card(self, output_dir: str | os.PathLike[str]) -> None:
@@ -97,19 +140,51 @@ class Pretrained(Mixin):
         `Trainer` resumes with `strict=False`, and would go on from half an adapter. The scales tell
         its checkpoints from a dict of parameters, which `strict=False` loads as far as it goes.
         """
-        load = super().load_state_dict
+        load_as_usual = super().load_state_dict
         has_scales = any(key.endswith("._extra_state") for key in state_dict)
+        if has_scales:
+            state_dict = self._lora_fx_take_the_rest(state_dict)
         is_adapter_alone = 0 < len(state_dict) == len(_adapter_tensors(state_dict))
         if not (is_adapter_alone and (strict or has_scales)):
-            return load(state_dict, strict, assign)
+            return load_as_usual(state_dict, strict, assign)
         odd = sorted(_adapter_tensors(self.state_dict()).keys() ^ state_dict.keys())
         if odd:
             title = "the checkpoint and the bound adapter differ in"
             way_out = "" if has_scales else "To load parameters alone, pass strict=False."
             raise MismatchError(listing(title, odd, way_out))
-        result = load(state_dict, False, assign)
+        result = load_as_usual(state_dict, False, assign)
         result.missing_keys.clear()
         return result
+
+    def _lora_fx_take_the_rest(self, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """A resume file also has the run's reference, and the adapter again under PEFT's names."""
+        if not all(is_adapters(key) or key.startswith(f"{PREFIX}.") for key in state):
+            return state
+        theirs = {
+            k.removeprefix(_OF_REFERENCE): state[k] for k in state if k.startswith(_OF_REFERENCE)
+        }
+        if theirs and (frozen := _reference_of(self)) is not None:
+            frozen.load_state_dict(theirs)
+        return {
+            k: t for k, t in state.items() if is_adapters(k) and not k.startswith(_OF_REFERENCE)
+        }
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """A library round this model opens its checkpoint with PEFT, and loads that one's state."""
+        given = {k.removeprefix(prefix): t for k, t in state_dict.items() if k.startswith(prefix)}
+        if prefix and any(".base_layer." in k for k in given) and not any(map(is_adapters, given)):
+            for key in given:
+                del state_dict[prefix + key]
+            state_dict.update({prefix + k: t for k, t in from_injected(self, given).items()})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _reference_of(policy: nn.Module) -> Pretrained | None:
+    """A sharded one is left out, as every rank would have to gather it."""
+    frozen = REFERENCES[policy]() if policy in REFERENCES else None
+    return None if frozen is None or is_spread(frozen) else frozen
 
 
 def _adapter_tensors(state: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -113,7 +113,9 @@ def test_checkpoints_hold_the_adapter_and_resume(tmp_path):
     expected = curve(trainer(bound, tmp_path, **saving))
     assert_near(lx.load(tmp_path / "checkpoint-6", model).tensors, bound.adapter.tensors, 0)
     stored = T.modeling_utils.load_state_dict(str(tmp_path / "checkpoint-6" / "model.safetensors"))
-    assert all(".lora_fx." in key for key in stored)
+    assert sum(t.numel() for t in stored.values()) < 2.1 * sum(
+        t.numel() for t in bound.adapter.tensors
+    )
     resumed = trainer(lx.bind(model, lx.init(model, **options)), tmp_path, **saving)
     assert curve(resumed, resume_from_checkpoint=str(tmp_path / "checkpoint-3")) == expected
     with pytest.raises(lx.MismatchError, match="differ in"):
@@ -272,3 +274,23 @@ def test_compute_dtype_holds_on_a_quantized_layer(quantized):
         assert y.dtype == layer(x).dtype
         y.sum().backward()
     assert_near(adapter[""].b.grad, (x @ adapter[""].a.T).sum(0).expand(128, -1), 1e-6)
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_a_run_changes_hands_with_peft(tmp_path, ours_first):
+    model, saving = (
+        build("llama", tie_word_embeddings=False),
+        {"save_strategy": "steps", "save_steps": 3},
+    )
+    parts = {"use_dora": True, "modules_to_save": ["lm_head"], "trainable_token_indices": [5, 9]}
+    config = peft.LoraConfig(target_modules=["q_proj", "up_proj"], lora_alpha=3, **parts)
+
+    def made(is_ours):
+        wrapped = peft.get_peft_model(copy.deepcopy(model), config)
+        return lx.bind(model, lx.load(wrapped, model)) if is_ours else wrapped
+
+    expected = curve(trainer(made(ours_first), tmp_path, **saving))
+    resume = {"resume_from_checkpoint": str(tmp_path / "checkpoint-3")}
+    assert curve(trainer(made(not ours_first), tmp_path), **resume) == pytest.approx(expected, 1e-4)
+    with pytest.raises(lx.MismatchError, match="differ in"):
+        curve(trainer(lx.bind(model, lx.init(model, "q_proj")), tmp_path), **resume)
