@@ -3,9 +3,13 @@
 What is wrong with a request must show here: in the engine's thread it would end all requests.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
 
 from ..._errors import OptionError, UnsupportedError
 from ..._many.mixture import as_name
@@ -50,6 +54,7 @@ class Manager(ContinuousBatchingManager):
         max_new_tokens: int | None = None,
         *args: Any,
         adapter: Wanted = None,
+        seed: int | None = None,
         _sampler: Sampler | None = None,
         **kwargs: Any,
     ) -> str | None:
@@ -61,6 +66,8 @@ class Manager(ContinuousBatchingManager):
             max_new_tokens: As in transformers.
             *args: As in transformers.
             adapter: A name for the pool, None for the base, or a weight for each of some names.
+            seed: If the engine samples, this request draws from a generator of its own, so its
+                tokens do not depend on what else runs.
             **kwargs: As in transformers, such as `streaming`.
 
         Returns:
@@ -71,6 +78,10 @@ class Manager(ContinuousBatchingManager):
             raise OptionError(
                 f"a request's id must be a string without {FORK!r}, which marks a fork"
             )
+        if seed is not None and (type(seed) is not int or not 0 <= seed < 2**32):
+            raise OptionError(f"seed must be an integer from 0 to 2**32 - 1, got {seed!r:.200}")
+        if seed is not None and self.generation_config.do_sample:
+            _sampler = functools.partial(_draw, torch.Generator().manual_seed(seed))
         problem = self._problem(tokens, {**kwargs, "max_new_tokens": max_new_tokens})
         ticket = self._tickets.take(name) if problem is None else refused(OptionError(problem))
         ticket.sampler, kwargs[TICKET], added = _sampler, ticket, None
@@ -113,6 +124,8 @@ class Manager(ContinuousBatchingManager):
         names = adapter if isinstance(adapter, (list, tuple)) else [adapter] * len(inputs)
         if len(names) != len(inputs):
             raise OptionError(f"got {len(names)} adapters for {len(inputs)} prompts")
+        if kwargs.get("seed") is not None:
+            raise OptionError("a seed is for one request: give each its own, with add_request")
         prompts = list(map(self._prompt, inputs))
         places: dict[str | None, list[int]] = {}
         for place, name in enumerate(names):
@@ -160,6 +173,12 @@ class Manager(ContinuousBatchingManager):
             super()._run_generation_loop(use_inference_mode)
         finally:
             self._tickets.give_back(self._tickets.poll())
+
+
+def _draw(generator: torch.Generator, logits: Tensor) -> Tensor:
+    """The largest of the logits plus Gumbel noise, which the rounding of a batch seldom changes."""
+    waits = torch.empty(logits.shape, dtype=torch.float64).exponential_(generator=generator)
+    return (logits - waits.log().float().to(logits.device)).argmax()
 
 
 def context_length(model: "PreTrainedModel") -> int | None:

@@ -168,7 +168,9 @@ class Runner(ModelRunner):
             scores = scores.masked_fill(faulty.unsqueeze(1), 0)
         super()._sample(scores, output_ids)
         for row, sampler in self.routed.samplers:
-            output_ids[0, row] = sampler(scores[0, row])
+            output_ids[0, row] = token = sampler(scores[0, row])
+            if self.return_logprobs:  # the engine keeps their bits in a row of integers
+                output_ids[1, row] = scores[0, row].float().log_softmax(0)[token].view(torch.int32)
 
     def warmup(self, model: torch.nn.Module) -> None:
         for self.routed.only_slot in (None, -1):
