@@ -56,8 +56,9 @@ class Bound(Entrance):
     ) -> Iterator[tuple[str, nn.Parameter]]:
         yield from super().named_parameters(prefix, recurse, remove_duplicate)
         # Whoever lists them all is about to train them. To find a dtype, one is enough.
+        # Inside a call, it is the model's own code that lists them.
         binding = vars(self).get("_lora_fx_binding")
-        if binding is not None and binding.is_computed:
+        if binding is not None and binding.is_computed and not self._lora_fx_in_view:
             warnings.warn(
                 "this model's adapter was computed from other tensors, so it is not among the "
                 "parameters and an optimizer over those would not train it. Optimize its sources "

@@ -146,7 +146,7 @@ def test_a_release_that_resumes_in_another_way_does_not_overwrite_the_base(monke
 @pytest.mark.parametrize("kind", ["SentenceTransformer", "CrossEncoder"])
 def test_texts_that_are_sorted_by_length_keep_their_adapters(kind):
     model, choices = load(kind), [0, 1, None, 0]
-    adapters = [randomized(lx.init(model), seed).detach() for seed in range(2)]
+    adapters = [randomized(lx.init(model), seed) for seed in range(2)]
     each = {c: outputs(model if c is None else lx.merge(model, adapters[c])) for c in choices}
     expected = torch.stack([each[choice][row] for row, choice in enumerate(choices)])
     bound = lx.bind(model, lx.stack(adapters).select(choices))
