@@ -1,6 +1,7 @@
 """The checks. Each returns if lora_fx agrees with the oracle, and raises if not."""
 
 import contextlib
+import re
 
 import torch
 
@@ -16,6 +17,8 @@ GREEDY = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "num_bea
 GREEDY |= {"return_dict_in_generate": True, "output_logits": True}
 CHOICES = (0, None, 1)  # the adapter of each row
 MAX_ROWS = 130
+# A call that runs once for each adapter gives None for these, as the manual says.
+OF_TOWERS = re.compile(r"output\.(image|video|audio|vision|qformer)_(outputs|hidden_states)")
 
 
 class NotApplicable(Exception):
@@ -157,6 +160,7 @@ def _require_rows_as_alone(s, got, count, call):
 
     # Some outputs mix the rows in the plain model too, as CLIP's similarities do.
     names = [n for n, y in together.items() if distance(stacked(plain, n, 3), y) <= TOLERANCE]
+    names = [n for n in names if not (s.forward.plan.warned_apart and OF_TOWERS.match(n))]
     expected = {name: stacked([first, plain[1], last], name, count) for name in names}
     expected = {name: value for name, value in expected.items() if value is not None}
     if not expected:

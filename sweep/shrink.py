@@ -42,7 +42,7 @@ LIMITS = {
 # Some configs leave these at None, though their models need them.
 UNSET = {"num_experts_per_tok": 2, "top_k_experts": 2, "num_experts": 4, "n_routed_experts": 4}
 UNSET |= {"moe_intermediate_size": 48, "attn_layer_indices": [1], "vocabulary_map": {}}
-UNSET |= {"n_shared_experts": 1, "vocab_size": VOCABULARY}
+UNSET |= {"n_shared_experts": 1, "vocab_size": VOCABULARY, "image_token_index": 39}
 # The config's constructor works these out from the rest.
 DERIVED = {"stage_names", "out_features", "per_layer_config", "transformers_version", "model_type"}
 

@@ -1,5 +1,6 @@
 """`log_probs`: one call of a causal model, whose head then runs on a few tokens at a time."""
 
+import inspect
 import warnings
 from collections.abc import Mapping
 from functools import partial
@@ -18,7 +19,7 @@ from .._layers.rules import rule_of
 from .._libraries import first
 from .._model.libraries import LIBRARIES
 from .._model.placements import is_spread
-from .._model.tree import SLOTS, is_under, locate, unwrap, walk
+from .._model.tree import SLOTS, is_under, locate, plain_class, unwrap, walk
 from .._routing.choice import is_readable
 from .._torch.dynamo import ask_while_tracing, begin_overlay, end_overlay, never_a_graph, overlay
 from .._torch.tensors import in_function_transform, is_transformed
@@ -42,6 +43,7 @@ class _Request(NamedTuple):
     head: str | None
     differs: bool  # whether the adapter's part in the head differs by row or by token
     grad: bool
+    by_name: bool  # whether the ids are not the first argument, as in BLIP-2
 
 
 @never_a_graph(callees=False)
@@ -66,7 +68,7 @@ def _request(call: Call, args: Args, kwargs: Kwargs) -> tuple[_Request, Kwargs]:
             )
     if not is_number(temperature) or temperature <= 0:
         raise OptionError(f"temperature must be a number above 0, got {temperature!r}")
-    head, defaults, refusal = _ask(_about, call.model)
+    head, defaults, refusal, by_name = _ask(_about, call.model)
     if refusal is not None:
         raise UnsupportedError(refusal)
     for starts in [convention.sequence_starts(kwargs) for convention in CONVENTIONS]:
@@ -75,7 +77,8 @@ def _request(call: Call, args: Args, kwargs: Kwargs) -> tuple[_Request, Kwargs]:
     by_span = call.route is not None and call.route.extent is not None
     differs = by_span and head is not None and any([is_under(key, head) for key in call.keys])  # noqa: C419
     wanted = F.pad(labels[:, 1:].long(), (0, 1), value=IGNORED)
-    return _Request(wanted, temperature, head, differs, torch.is_grad_enabled()), dict(defaults)
+    request = _Request(wanted, temperature, head, differs, torch.is_grad_enabled(), by_name)
+    return request, dict(defaults)
 
 
 def _ask(question: Method, *about: object) -> Any:
@@ -84,8 +87,8 @@ def _ask(question: Method, *about: object) -> Any:
 
 def _about(
     _: object, model: nn.Module
-) -> tuple[str | None, tuple[tuple[str, Any], ...], str | None]:
-    """The head's path, the arguments that the model needs, and why it has no such thing.
+) -> tuple[str | None, tuple[tuple[str, Any], ...], str | None, bool]:
+    """The head's path, the arguments that the model needs, why it has none, and `by_name`.
 
     Without a library to ask, the head is taken to be the last linear layer. If it is not, the
     model's next step asks for its values. A sharded head has its weight only while the model runs.
@@ -97,7 +100,8 @@ def _about(
     head = next((p for p, m in leaves if m is known), linear[-1] if linear else None)
     defaults = first(convention.scoring_arguments(root) for convention in CONVENTIONS) or {}
     refusal = first(convention.scoring_refusal(root) for convention in CONVENTIONS)
-    return None if is_spread(model) else head, tuple(defaults.items()), refusal
+    by_name = "input_ids" in list(inspect.signature(plain_class(root).forward).parameters)[2:]
+    return None if is_spread(model) else head, tuple(defaults.items()), refusal, by_name
 
 
 @never_a_graph(callees=False)
@@ -105,18 +109,19 @@ def _scored(
     model: nn.Module, ids: Tensor, wanted: Tensor, whole: _Request, /, **kwargs: Any
 ) -> Tensor:
     request = whole._replace(wanted=wanted)  # a call that runs for some rows cuts its arguments
+    args, kwargs = ((), {"input_ids": ids, **kwargs}) if request.by_name else ((ids,), kwargs)
     if request.head is None:
-        output = model(ids, **kwargs)
+        output = model(*args, **kwargs)
     elif not is_dynamo_compiling():
         restore = _defer_on_twin(model, request.head, request)
-        output = model(ids, **kwargs)
+        output = model(*args, **kwargs)
         restore()  # a checkpoint may run the head again
     else:
         head: Any = locate(model, request.head)
         try:
             begin_overlay()
             overlay(head, ("forward",), (partial(_deferring, head, head.forward, request),))
-            output = model(ids, **kwargs)
+            output = model(*args, **kwargs)
         finally:
             end_overlay()
     return _of_output(output, request)

@@ -232,3 +232,16 @@ def test_compiled_blocks_take_images_by_row():
     model.model.language_model.layers[0].mlp.compile(fullgraph=True, backend="eager")
     model.model.multi_modal_projector.compile(fullgraph=True, backend="eager")
     assert_near(forward(selection, **joined(rows), use_cache=False).logits, expected)
+
+
+@torch.no_grad()
+def test_log_probs_of_a_model_that_takes_its_images_first():
+    settings = {"text_config": LANGUAGE | {"model_type": "llama"}, "vision_config": VISION}
+    settings |= {"qformer_config": STACK, "num_query_tokens": 2, "image_token_index": IMAGE}
+    model = frozen(T.Blip2ForConditionalGeneration, **settings)
+    rows = [text(2) | {"pixel_values": torch.randn(1, 3, 8, 8)} for _ in CHOICES]
+    adapters, batch = two_adapters(model), joined(rows)
+    pairs, ids = zip(CHOICES, rows, strict=True), batch.pop("input_ids")
+    logits = torch.cat([alone(model, adapters, c)(**row).logits for c, row in pairs])
+    got = lx.functional(model).log_probs(lx.stack(adapters).select(CHOICES), ids, **batch)
+    assert_near(got[:, 1:], logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0])
