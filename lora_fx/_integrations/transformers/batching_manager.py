@@ -181,9 +181,25 @@ def _draw(generator: torch.Generator, logits: Tensor) -> Tensor:
     return (logits - waits.log().float().to(logits.device)).argmax()
 
 
-def context_length(model: "PreTrainedModel") -> int | None:
-    """The most tokens in a sequence that the model was made for, if it says."""
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+def context_length(model: "PreTrainedModel") -> float:
+    """The most tokens in a sequence that the model was made for."""
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+
+
+def position_limit(model: "PreTrainedModel") -> float:
+    """The most tokens that a request can have without harm to the others in its step.
+
+    A lookup past the end of a table of positions would raise. Rotary positions go on for ever, but
+    two kinds change their frequencies, for the whole batch, once its longest sequence is too long.
+    """
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    limits = [math.inf if rope else context_length(model)]
+    for each in [rope, *(of_layers for of_layers in rope.values() if isinstance(of_layers, dict))]:
+        if each.get("rope_type") == "longrope":
+            limits.append(each["original_max_position_embeddings"])
+        elif "dynamic" in each.get("rope_type", ""):
+            limits.append(context_length(model))
+    return min(limits)
 
 
 def make_manager(
@@ -209,8 +225,6 @@ def make_manager(
     manager._routed = manager.model = RoutedModel(model, pool.bank, most_tokens)  # type: ignore[assignment]
     manager._tickets = Tickets(pool, manager._wake_up_loop)
     manager._vocabulary = model.get_input_embeddings().num_embeddings
-    # Rotary positions go on for ever. A lookup past the end of a table of positions would raise.
-    is_rotary = getattr(model.config.get_text_config(), "rope_parameters", None)
-    manager._pool, manager._positions = pool, (not is_rotary and context_length(model)) or math.inf
+    manager._pool, manager._positions = pool, position_limit(model)
     extend(manager.output_router, Router, "")
     return manager

@@ -14,7 +14,7 @@ from ..._errors import FileError, OptionError, UnsupportedError
 from ..._many.pool import Pool
 from ..._many.tickets import Sampler
 from .batching import continuous_batching
-from .batching_manager import Manager, context_length
+from .batching_manager import Manager, context_length, position_limit
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -105,12 +105,12 @@ def running_engine(
 ) -> Iterator[Engine]:
     import transformers
 
-    known = context_length(model)
-    most = min(known or cache_tokens, cache_tokens)
+    known = min(context_length(model), position_limit(model))
+    most = int(min(known, cache_tokens))
     max_length = max_length or min(most, _DEFAULT_LENGTH)
     if max_length > most:
         raise OptionError(
-            f"--max-length is {max_length}, but the model has {known} positions and "
+            f"--max-length is {max_length}, but the model can batch {known} positions and "
             f"--cache-tokens is {cache_tokens}"
         )
     config = transformers.ContinuousBatchingConfig(

@@ -385,6 +385,21 @@ def test_a_request_with_bad_options_fails_alone():
         assert isinstance(result.exception, lx.OptionError)
 
 
+@pytest.mark.parametrize("kind", ["longrope", "dynamic"])
+def test_a_long_request_does_not_rescale_the_others_positions(kind):
+    rope, length = {"rope_type": kind, "rope_theta": 100.0, "factor": 8.0}, 16
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 2, "long_factor": [8.0] * 2}
+        rope, length = rope | {"original_max_position_embeddings": 16}, 128
+    model = build("llama", head_dim=4, rope_parameters=rope, max_position_embeddings=length)
+    server = Server(model=model)
+    with server.running(max_batch_tokens=64):
+        short, *long = server.add_together(("0", prompt(5)), ("1", prompt(30)), ("1", prompt(15)))
+        done = server.results(3)
+    server.check(done[short])
+    assert all("16" in done[request].error for request in long)
+
+
 def test_a_strength_or_a_mixture_is_what_combine_gives():
     """A mixture of ranks 3 and 4 does not fit the bank's 4, so it is kept apart."""
     server, tokens = Server(slots=3), prompt(9)
