@@ -45,9 +45,7 @@ def _openai_routes(service: Service, api_key: str | None, max_body: int) -> APIR
 
     async def answer(query: Chat | Completion) -> Response:
         service.require_model(query.model)
-        service.require_room(
-            (query.n or 1) * (1 if isinstance(query, Chat) else len(query.prompts()))
-        )
+        service.require_room(query)
         return Answer(service, query, await asyncio.to_thread(service.tokenize, query))
 
     @routes.get("/models")

@@ -27,14 +27,12 @@ class Choice:
         self._context = self._decoded = 0
         self._sent_text = self._sent_tokens = 0
 
-    def read(self) -> bool:
+    def read(self, result: "GenerationOutput") -> bool:
         """Take in the result's new tokens, and say whether it had any."""
-        if self.result is None or self.finish_reason is not None:
-            return False
-        tokens, start = self.result.generated_tokens, len(self.offsets)
+        tokens, start = result.generated_tokens, len(self.offsets)
         for end in range(start + 1, len(tokens) + 1):
             self.offsets.append(old := len(self._text))
-            is_last = end == len(tokens) and self.result.is_finished()
+            is_last = end == len(tokens) and result.is_finished()
             is_end = tokens[end - 1] in self._engine.ends
             self._decode(tokens, end - is_end, is_last)
             found = [self._text.find(stop, max(0, old - len(stop))) for stop in self._stops]

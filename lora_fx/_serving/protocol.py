@@ -71,6 +71,10 @@ class Completion(Query):
         is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
         return [prompt] if is_one else list(prompt)
 
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens go with each one, or None for no log-probabilities."""
+        return self.logprobs
+
 
 class _Text(_Strict):
     type: Literal["text"]
@@ -95,6 +99,11 @@ class Chat(Query):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
+
+    def alternatives(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "invalid_value", "top_logprobs needs logprobs", "top_logprobs")
+        return (self.top_logprobs or 0) if self.logprobs else None
 
 
 Q = TypeVar("Q", bound=Query)

@@ -51,7 +51,8 @@ class Service:
         if name != self.base and not self.folder.stamp(name):
             raise self.failure(UnknownNameError(name))
 
-    def require_room(self, choices: int) -> None:
+    def require_room(self, query: Chat | Completion) -> None:
+        choices = (query.n or 1) * (1 if isinstance(query, Chat) else len(query.prompts()))
         if choices > self.max_queue:
             message = f"a request may ask for {self.max_queue} choices, and this one has {choices}"
             raise ApiError(400, "too_many_choices", message, "n")
@@ -132,13 +133,8 @@ class Answer(Response):
 
     def _begin(self) -> None:
         service, query, count = self._service, self._query, self._query.n or 1
-        service.require_room(count * len(self._prompts))
-        if isinstance(query, Completion):
-            top = query.logprobs
-        elif (
-            top := (query.top_logprobs or 0) if query.logprobs else None
-        ) is None and query.top_logprobs:
-            raise ApiError(400, "invalid_value", "top_logprobs needs logprobs", "top_logprobs")
+        service.require_room(query)  # others may have come while it was tokenized
+        top, is_watched = query.alternatives(), bool(query.stream or query.stop)
         temperature, top_p = [1.0 if v is None else v for v in (query.temperature, query.top_p)]
         name = None if query.model == service.base else query.model
         for index, (tokens, most) in enumerate(p for p in self._prompts for _ in range(count)):
@@ -146,11 +142,8 @@ class Answer(Response):
             key, sampling = f"{self._id}-{index}", Sampling(temperature, top_p, top, seed)
             choice = Choice(service.engine, index, query.stops(), sampling, self._is_chat)
             self._choices[key], service.running[key] = choice, (choice, self._changed.set)
-            sampler, is_watched = (
-                sampling if sampling.is_needed() else None,
-                query.stream or query.stop,
-            )
-            if not service.engine.add(key, name, tokens, most, sampler, bool(is_watched)):
+            sampler = sampling if sampling.is_needed() else None
+            if not service.engine.add(key, name, tokens, most, sampler, is_watched):
                 raise ApiError(503, "stopping", "the server is stopping")
 
     async def _follow(self, send: Send, has_hung_up: Callable[[], bool]) -> bool:
@@ -161,13 +154,11 @@ class Answer(Response):
             if has_hung_up():
                 return False
             for key, choice in self._choices.items():
-                if (
-                    choice.finish_reason is None
-                    and choice.result
-                    and choice.result.error is not None
-                ):
+                if choice.finish_reason is not None or choice.result is None:
+                    continue
+                if choice.result.error is not None:
                     raise self._service.failure(vars(choice.result)["exception"])
-                if choice.read():
+                if choice.read(choice.result):
                     if choice.finish_reason is not None:
                         self._drop(key)
                     if self._query.stream:

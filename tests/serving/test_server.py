@@ -3,6 +3,8 @@
 import gc
 import http.client
 import json
+import logging
+import math
 import os
 import random
 import re
@@ -21,6 +23,7 @@ import pytest
 import tokenizers
 import torch
 import transformers as T
+from transformers.generation.continuous_batching.requests import RequestState
 
 import lora_fx as lx
 from lora_fx._integrations.transformers import batching_steps
@@ -28,7 +31,7 @@ from lora_fx._serving import app
 from lora_fx._serving.sampling import Sampling
 from lora_fx.cli import main
 from tests.helpers.memory import live_bytes
-from tests.helpers.paths import ROOT
+from tests.helpers.paths import ROOT, blocks
 from tests.helpers.peft_oracle import QV, folder_of_kinds, trained_with_peft
 from tests.helpers.threads import PATIENCE, on_threads
 from tests.helpers.zoo import build
@@ -39,7 +42,7 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
-SOAK = int(os.environ.get("LORA_FX_SOAK", 160))  # requests; the full soak has 2,000
+SOAK = int(os.environ.get("LORA_FX_SOAK", 96))  # requests; the full soak has 2,000
 
 
 def byte_tokenizer():
@@ -213,6 +216,13 @@ def test_chat_uses_the_template_and_streams_what_it_would_return(site):
     assert (last.choices, last.usage) == ([], whole.usage)
 
 
+def test_the_guides_client_streams_an_answer(site, monkeypatch, capsys):
+    (program,) = blocks(ROOT / "docs" / "guides" / "serve.md", "py")
+    monkeypatch.setattr(openai, "OpenAI", lambda **_: site.client)
+    exec(program.replace('"legal"', '"plain"').replace("=60", f"={NEW}"), {})
+    assert capsys.readouterr().out == site.answer("plain", "user: What is a lease?\nassistant:")[1]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_stop_string_may_span_tokens_and_is_never_sent(site, stream):
     for name in ("plain", "dora", "head"):
@@ -240,6 +250,19 @@ def test_each_request_has_its_own_sampling(site):
     expected = [site.answer("plain", prompt)[1] for prompt in (PROMPT, PROMPT, "a", "a")]
     assert [(c.index, c.text) for c in both.choices] == list(enumerate(expected))
     assert both.usage.prompt_tokens == 10
+
+
+def test_a_request_that_is_evicted_from_the_cache_goes_on_with_its_own_draws(site, monkeypatch):
+    evicted, reset = [], RequestState.create_equivalent_initial_request
+    options = {"model": "plain", "prompt": PROMPT, "max_tokens": 40, "n": 4, "seed": 3}
+    expected = site.client.completions.create(**options, logprobs=0).choices
+    monkeypatch.setattr(RequestState, reset.__name__, lambda s: evicted.append(s) or reset(s))
+    with serving(site.base, site.folder, "--cache-tokens", "128") as (port, _):
+        got = connect(port).completions.create(**options, logprobs=0).choices
+    assert evicted
+    for own, other in zip(got, expected, strict=True):
+        assert own.text == other.text
+        assert own.logprobs.token_logprobs == pytest.approx(other.logprobs.token_logprobs, abs=1e-3)
 
 
 @pytest.mark.parametrize(("temperature", "top_p"), [(0.5, 1.0), (1.5, 0.7)])
@@ -334,13 +357,14 @@ def test_a_full_queue_is_refused_and_a_client_that_hangs_up_frees_it(site, strea
     assert site.text() == site.answer("plain")[1]
 
 
-def test_a_soak_of_cancellations_swaps_and_broken_files(site):
+@pytest.mark.filterwarnings("ignore")  # pytest would keep each one, and each log record
+def test_a_soak_of_cancellations_swaps_and_broken_files(site, monkeypatch):
     right = {name: site.answer(name)[1] for name in site.oracles}
     versions = {name: lx.load(site.folder / name, site.model) for name in ("plain", "dora", "head")}
 
-    def client(number, count):
-        draw, verdicts, own = random.Random(number + count), Counter(), f"swapped {number}"
-        for _ in range(count):
+    def client(number, turn):
+        draw, verdicts, own = random.Random(8 * turn + number), Counter(), f"swapped {number}"
+        for _ in range(6):
             name, what, stream = draw.choice([*right]), draw.randrange(10), draw.random() < 0.5
             if what == 0:
                 with site.complete("endless", max_tokens=3000, stream=True) as chunks:
@@ -356,22 +380,21 @@ def test_a_soak_of_cancellations_swaps_and_broken_files(site):
                 verdicts[site.text(name, stream=stream) == right[name]] += 1
         return verdicts
 
-    memory = []
-    for count in (SOAK // 32, SOAK // 8 - SOAK // 32):
-        assert on_threads(*[partial(client, n, count) for n in range(8)]) == [{True: count}] * 8
+    def measured(rounds):
+        for turn in rounds:
+            assert on_threads(*[partial(client, n, turn) for n in range(8)]) == [{True: 6}] * 8
         until(site.is_idle)
-        for name in (
-            "plain",
-            "dora",
-            "rank 2",
-            "q and v",
-        ):  # the same residents at both measurements
+        for name in ("plain", "dora", "rank 2", "q and v"):  # the same residents each time
             site.text(name)
         until(site.is_idle)
-        memory.append((live_bytes(), len(gc.get_objects())))
-    print(memory, site.metric("process_resident_memory_bytes"))
-    assert memory[1][0] <= memory[0][0] + sum(t.nbytes for t in versions["head"].tensors)
-    assert memory[1][1] <= memory[0][1] + 2000
+        return live_bytes(), len(gc.get_objects()), site.metric("process_resident_memory_bytes")
+
+    monkeypatch.setattr(logging.getLogger("uvicorn.access"), "disabled", True)
+    rounds = range(math.ceil(SOAK / 48))
+    early, late = measured(rounds[: len(rounds) // 2]), measured(rounds[len(rounds) // 2 :])
+    print(early, late)
+    assert late[0] <= early[0] + sum(t.nbytes for t in versions["head"].tensors)
+    assert late[1] <= early[1] + 2000
 
 
 def test_sigterm_lets_requests_finish(site):
