@@ -7,6 +7,7 @@ from typing import NoReturn
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from .._distributed.split import Split
 from .._errors import LoraWarning, MismatchError, UnsupportedError
 from .._libraries import first
 from .._model.bypass import bypass_of
@@ -16,12 +17,13 @@ from .._routing.route import Route
 from .._routing.spans import ALL_TOKENS, LayerFacts
 from .._torch.constant import class_constant
 from .._torch.dynamo import never_a_graph
-from .._value.entries import Entry, Factors
+from .._value.entries import Entry, Factors, map_tensors
 from .conventions import CONVENTIONS, Method
 from .frozen import FrozenLayer, is_linear_class
 from .layer import Layer
 from .linear import LinearLayer, is_bare
 from .plan import Plan
+from .split import SplitLayer
 from .targets import Keys
 
 
@@ -30,6 +32,7 @@ class Call:
 
     path = ""  # of `model`, in the model that the plan is for
     is_sharded = False
+    splits: Mapping[str, Split] | None = None  # by path, under tensor parallelism
     also: tuple[str, ...] = ()  # further modules to treat as targets, though they have no entry
 
     @never_a_graph(callees=True)
@@ -64,13 +67,14 @@ class Call:
         return None if SLOTS in base._modules else self.entries[key]
 
     def facts(self, path: str) -> LayerFacts:
+        split = self.splits.get(path) if self.splits else None
         if self.path:
             path = f"{self.path}.{path}" if path else self.path
         if self.route is None or self.route.extent is None:
-            return LayerFacts(path)
+            return LayerFacts(path, split=split)
         plan = self.plan
         tokens = plan.token_sources.get(path, ALL_TOKENS)
-        return LayerFacts(path, plan.arrangements[path], tokens, plan.tables)
+        return LayerFacts(path, plan.arrangements[path], tokens, plan.tables, split)
 
     def below(self, paths: tuple[str, ...]) -> tuple[str, ...]:
         """Those of the plan's paths that lie below the call's own module, as paths from there."""
@@ -113,8 +117,13 @@ class Call:
 
 
 def make_layer(base: nn.Module, parts: dict[str, Entry], route: Route, facts: LayerFacts) -> Layer:
+    split, is_split = facts.split, False
+    if split is not None and parts:
+        is_split = split.dim is not None or split.unknown is not None
+        parts = parts if is_split else {n: map_tensors(split.shared, e) for n, e in parts.items()}
     if (
         len(parts) == 1
+        and not is_split
         and is_linear_class(type(base))
         and is_bare(parts.get(""), base, route.stacked)
     ):
@@ -126,6 +135,8 @@ def make_layer(base: nn.Module, parts: dict[str, Entry], route: Route, facts: La
                     f"{facts.path!r} has DoRA or replaces base values, so there is no exact way "
                     "to scale it: call it without a strength"
                 )
+    if is_split:
+        return SplitLayer(base, parts, route, facts)
     cls: type[Layer] = getattr(_LayerClasses, _layer_class_name(type(base)))
     return cls(base, parts, route, facts)
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._distributed.gather import is_distributed
 from .._errors import MismatchError
 from .._model.placements import PLACEMENTS, is_spread
+from .._model.splits import splits_of_layers
 from .._model.tree import unwrap
 from .._torch.dynamo import dynamo_is_watching, never_a_graph, require_known_dynamo
 from .._view.audit import Audit, drop_stopped_audits, run_audited
@@ -23,7 +23,7 @@ from .call import Call, refuse_second_adapter, require_no_bypass, warn_unreached
 from .conventions import CONVENTIONS, Args, Kwargs, Method
 from .frozen import FrozenLayer
 from .generate import follow_steps
-from .layer import Layer, refuse_tensor_parallel, require_gradient_path
+from .layer import Layer, require_gradient_path
 from .plan import Findings
 from .targets import find_targets, modules_along
 
@@ -104,6 +104,7 @@ def _begin(call: Call, method: Method, arguments: Args, is_compiled: bool, undo:
     findings, everything, fingerprint = _findings(call, tuple(attributes))
     survey, (steps, targets, watched) = findings.survey, findings.outline
     call.is_sharded, modules = findings.is_sharded, modules_along(call.model, steps)
+    call.splits = findings.splits
     for parent, name, path in watched:
         require_no_bypass(modules[parent], name, path)
     if is_compiled or survey.has_compiled_parts:
@@ -176,12 +177,9 @@ def _search(call: Call, extra: tuple[str, ...], earlier: Findings | None) -> Fin
     for path, module in layers.items():
         if isinstance(module, Twin) and module._lora_fx_layer is not None:
             refuse_second_adapter(path)
-        is_split = not is_sharded and any(map(is_distributed, module._parameters.values()))
-        if is_split and call.route is not None:
-            refuse_tensor_parallel(path)
     originals = call.originals([call.facts(path).path for path in layers])
     survey = Survey(call.model, layers, originals, None if earlier is None else earlier.survey)
-    return Findings(outline, survey, is_sharded)
+    return Findings(outline, survey, is_sharded, splits_of_layers(call.model, layers))
 
 
 def _adapt_twins(call: Call, view: View, layers: Mapping[int, FrozenLayer]) -> None:

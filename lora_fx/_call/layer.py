@@ -41,10 +41,11 @@ def require_gradient_path() -> None:
         )
 
 
-def refuse_tensor_parallel(path: str) -> NoReturn:
+def refuse_split(path: str, reason: str) -> NoReturn:
     raise UnsupportedError(
-        f"{path!r} is split by tensor parallelism, which lora_fx cannot run yet: shard the model "
-        "with fully_shard, or lx.merge the adapter before splitting it"
+        f"{path!r} is split over several ranks in a way that an adapter cannot follow: {reason}. "
+        "Linear layers and embeddings can be split column-wise or row-wise. Leave this layer out "
+        "of the adapter or of the plan, or lx.merge the adapter before splitting the model"
     )
 
 
@@ -81,7 +82,7 @@ class Layer(AdaptedTensors):
     def _run(self, args: Inputs, kwargs: dict[str, Any]) -> Any:
         rule, own = self.kind.rule, self.parts.get("")
         if any(is_distributed(self.base._parameters.get(name)) for name in self.names):
-            refuse_tensor_parallel(self.facts.path)
+            refuse_split(self.facts.path, "its tensors became DTensors only during the call")
         if rule is None or not self._is_known():
             return self._own_forward(self.names, args, kwargs)
         if rule.name == "attention":

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from .._distributed.split import Split
 from .._layers.quantized import may_need_our_backward
 from .._model.references import Bookkeeping
 from .._model.row_axes import RowAxis, row_arrangements, table_lengths, token_sources
@@ -20,6 +21,7 @@ class Findings(NamedTuple):
     outline: Outline
     survey: Survey
     is_sharded: bool
+    splits: dict[str, Split]
 
 
 class Plan(Bookkeeping):

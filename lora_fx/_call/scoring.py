@@ -19,6 +19,7 @@ from .._layers.rules import rule_of
 from .._libraries import first
 from .._model.libraries import LIBRARIES
 from .._model.placements import is_spread
+from .._model.splits import find_splits
 from .._model.tree import SLOTS, is_under, locate, plain_class, unwrap, walk
 from .._routing.choice import is_readable
 from .._torch.dynamo import ask_while_tracing, begin_overlay, end_overlay, never_a_graph, overlay
@@ -91,7 +92,8 @@ def _about(
     """The head's path, the arguments that the model needs, why it has none, and `by_name`.
 
     Without a library to ask, the head is taken to be the last linear layer. If it is not, the
-    model's next step asks for its values. A sharded head has its weight only while the model runs.
+    model's next step asks for its values. A sharded head has its weight only while the model runs,
+    and a split one would cost a collective for each chunk.
     """
     root = unwrap(model)
     known = first(library.output_head(root) for library in LIBRARIES)
@@ -101,7 +103,8 @@ def _about(
     defaults = first(convention.scoring_arguments(root) for convention in CONVENTIONS) or {}
     refusal = first(convention.scoring_refusal(root) for convention in CONVENTIONS)
     by_name = "input_ids" in list(inspect.signature(plain_class(root).forward).parameters)[2:]
-    return None if is_spread(model) else head, tuple(defaults.items()), refusal, by_name
+    is_whole = not is_spread(model) and head not in find_splits(root)
+    return head if is_whole else None, tuple(defaults.items()), refusal, by_name
 
 
 @never_a_graph(callees=False)

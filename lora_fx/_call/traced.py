@@ -18,6 +18,7 @@ from .._libraries import first
 from .._model.exposure import Exposure, weight_holders
 from .._model.placements import PLACEMENTS
 from .._model.references import References, leads_to
+from .._model.splits import find_splits
 from .._model.tree import locate, plain_class, walk
 from .._routing.beside import has_dropout
 from .._torch.dynamo import Trace, ask_while_tracing, forget_new_tensors, overlay
@@ -38,6 +39,11 @@ _USUAL = (ADAPTED, "forward", "weight")
 def overlay_layers(call: Call, args: Args, kwargs: Kwargs) -> list[FrozenLayer]:
     """Adapt the call's targets until the overlay ends. Returns the layers that replace tensors."""
     route, attributes = call.route, call.attributes()
+    if route is not None and (path := ask_while_tracing(_first_split, call.model)) is not None:
+        raise UnsupportedError(
+            f"{path!r} is split by tensor parallelism, so a call with an adapter is not one graph: "
+            "use lx.compile_blocks, or leave out fullgraph=True"
+        )
     wants_gradients = route is not None and torch.is_grad_enabled()
     extra = (*attributes, *(_lacking_backward(call) if wants_gradients else ()))
     found = ask_while_tracing(
@@ -177,6 +183,10 @@ def _outline(
         is_usual = is_usual and "forward" not in vars(module) and path not in needing_values
         usual.append(dict(parts).get("") if is_usual and len(parts) == 1 else None)
     return outline, tuple(usual), needing_values
+
+
+def _first_split(_: Trace, model: nn.Module) -> str | None:
+    return next(iter(find_splits(model)), None)
 
 
 def _has_two_adapters(trace: Trace) -> bool:

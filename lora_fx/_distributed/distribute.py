@@ -48,7 +48,7 @@ def distribute(adapter: Adapter, mesh: "DeviceMesh", *, shard: bool = False) -> 
     with torch.no_grad():
         values = [t.detach().to(mesh.device_type, copy=True) for t in gather(adapter).tensors]
     _require_one_layout(mesh, [adapter.layout, [(t.shape, t.dtype) for t in values], flags])
-    _broadcast(mesh, values)
+    broadcast(mesh, values)
     tensors = []
     for value, requires_grad in zip(values, flags, strict=True):
         last = Shard(0) if shard and value.ndim else Replicate()
@@ -67,9 +67,11 @@ def _require_one_layout(mesh: "DeviceMesh", mine: object) -> None:
             raise MismatchError("the ranks gave adapters of different layouts: init them alike")
 
 
-def _broadcast(mesh: "DeviceMesh", values: list[Tensor]) -> None:
+@torch.no_grad()
+def broadcast(mesh: "DeviceMesh", values: list[Tensor]) -> None:
+    """Write the first rank's values to each rank's tensors."""
     for bucket in buckets(values, range(len(values))):
-        flat = torch.cat([values[i].flatten() for i in bucket])
+        flat = torch.cat([values[i].flatten() for i in bucket]).to(mesh.device_type)
         for group in mesh.get_all_groups():
             dist.broadcast(flat, group=group, group_src=0)
         for i, piece in zip(bucket, flat.split([values[i].numel() for i in bucket]), strict=True):

@@ -98,6 +98,13 @@ def shard_like(full: Tensor, mesh: "DeviceMesh", placements: Sequence["Placement
     return _from_local(spread.to_local().clone(), spread)
 
 
+def of_rows(weight: "DTensor") -> list["Placement"]:
+    """The placements of a vector with a value for each row of the weight, such as a bias."""
+    from torch.distributed.tensor import Replicate
+
+    return [Replicate() if p.is_shard(1) or p.is_shard(-1) else p for p in weight.placements]
+
+
 def _from_local(local: Tensor, like: "DTensor") -> Tensor:
     made: Tensor = type(like).from_local(
         local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()

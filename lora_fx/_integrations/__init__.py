@@ -33,13 +33,14 @@ from .transformers import layers
 from .transformers.calls import TransformersCalls
 from .transformers.models import Transformers
 from .transformers.renames import TransformersRenames
+from .transformers.splits import TransformersSplits
 from .trl import Trl
 
 LIBRARY_RULES.update(quantizers.RULES | layers.RULES)
 QUANTIZERS.extend(
     [quantizers.BitsAndBytes(), quantizers.TorchAo(), layers.TransformersQuantizers()]
 )
-PLACEMENTS.extend([AccelerateHooks(), DeepSpeed(), GroupOffload(), Fsdp()])
+PLACEMENTS.extend([AccelerateHooks(), DeepSpeed(), GroupOffload(), Fsdp(), TransformersSplits()])
 # A bound model's mixins come in this order, so an earlier library's methods wrap a later one's.
 LIBRARIES.extend(
     [

@@ -15,11 +15,13 @@ from .._bind.slots import Slots
 from .._errors import UnsupportedError
 from .._libraries import require_names
 from .._model.placements import Placement
+from .._model.splits import find_splits
 from .._model.tree import SLOTS, assign, is_subclass, join, locate
 from .._torch.constant import class_constant
 from .._torch.modules import FSDP1
 
 if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 _WRAPPERS = ("FullyShardedDataParallel", "DistributedDataParallel")
@@ -29,6 +31,16 @@ _RESHARD_HOOK = "_post_backward_hook_state"
 class Fsdp(Placement):
     def is_sharded(self, module: nn.Module) -> bool:
         return FSDP1 in module._modules or _is_fsdp2(module)
+
+    def gathering_meshes(self, module: Any) -> "list[DeviceMesh]":
+        if not _is_fsdp2(module):
+            return []
+        require_names("torch", "a model under FSDP2", module, "_get_fsdp_state")
+        state = module._get_fsdp_state()
+        if (groups := getattr(state, "_fsdp_param_groups", None)) is None:  # an older torch has one
+            require_names("torch", "a model under FSDP2", state, "_fsdp_param_group")
+            groups = filter(None, [state._fsdp_param_group])
+        return [group.mesh_info.mesh for group in groups]
 
     def is_manager(self, cls: type) -> bool:
         return cls.__module__.startswith("torch.distributed.") and not issubclass(cls, nn.Module)
@@ -151,7 +163,7 @@ def _members(module: nn.Module) -> list[nn.Module]:
 def _sharded_again(model: nn.Module, merged: nn.Module) -> Iterator[None]:
     """Strip FSDP2 from the copy, whose parameters stay DTensors, then give it the same units."""
     from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor import DTensor, distribute_tensor
 
     for module in merged.modules():
         _forget_sharding(module)
@@ -159,8 +171,11 @@ def _sharded_again(model: nn.Module, merged: nn.Module) -> Iterator[None]:
     values = dict(merged.named_parameters(remove_duplicate=False))
     spread = {name: value for name, value in values.items() if isinstance(value, DTensor)}
     blanks: dict[int, nn.Parameter] = {}
+    splits = find_splits(model)
     for name, value in spread.items():  # fully_shard takes a DTensor for tensor parallelism
         blank = torch.empty(value.shape, dtype=value.dtype, device="meta")
+        if (split := splits.get(name.rpartition(".")[0])) is not None:
+            blank = distribute_tensor(blank, split.mesh, value.placements[-1:], src_data_rank=None)
         assign(merged, name, blanks.setdefault(id(value), nn.Parameter(blank, value.requires_grad)))
     mesh = next(iter(spread.values())).device_mesh
     for name, unit in reversed(list(model.named_modules())):

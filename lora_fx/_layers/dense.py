@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .._distributed.split import Split
 from .._value.entries import Entry, Factors, Tokens
 from .lowrank import ungrouped
 from .matmul import per_span, project
@@ -37,19 +38,20 @@ def changed_names(rule: Rule | None, parts: Mapping[str, Entry]) -> tuple[str, .
     return tuple(names)
 
 
-def dora_gain(matrix: Tensor, f: Factors) -> Tensor:
+def dora_gain(matrix: Tensor, f: Factors, split: Split | None = None) -> Tensor:
     assert f.magnitude is not None
-    norm = row_norms(matrix, f)
+    norm = row_norms(matrix, f, split)
     if f.active is None:
         return f.magnitude / norm
     active = f.active.unsqueeze(-1)
     return torch.where(active, f.magnitude / torch.where(active, norm, 1), 1)
 
 
-def row_norms(matrix: Tensor, f: Factors) -> Tensor:
+def row_norms(matrix: Tensor, f: Factors, split: Split | None = None) -> Tensor:
     """The row norms of `matrix + scale * b @ a`, never forming it. Detached, as in the paper.
 
-    A row of zeros counts as norm 1, which keeps its gain finite.
+    A row of zeros counts as norm 1, which keeps its gain finite. With a `split`, `matrix` and `a`
+    are this rank's columns.
     """
     dtype = torch.promote_types(f.a.dtype, torch.float32)
     with torch.autocast(matrix.device.type, enabled=False):
@@ -57,6 +59,7 @@ def row_norms(matrix: Tensor, f: Factors) -> Tensor:
         b = f.b.detach().to(dtype) * per_span(f.scale.detach(), f.b)
         across = (a @ w.mT).mT  # as `w @ a.mT`, a bank's slots would each get a copy of `w`
         squares = (w * w).sum(-1) + (b * (2 * across + b @ (a @ a.mT))).sum(-1)
+    squares = squares if split is None else split.total(squares)
     return torch.where(squares <= 0, 1, squares).sqrt()
 
 

@@ -9,6 +9,7 @@ from typing import Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._distributed.distribute import broadcast
 from .._errors import LoraWarning, OptionError, TargetError, UnsupportedError
 from .._layers.dense import row_norms, stored_transposed
 from .._layers.measuring import measured
@@ -24,6 +25,7 @@ from .fit import require_fit
 from .growth import factors_in, grown, starting_entries, with_the_rest
 from .libraries import LIBRARIES
 from .pipelines import as_module
+from .splits import find_splits, mesh_of
 from .targets import ALL_LINEAR, Targets, layer_targets, matching
 from .tree import Modules, join, names_for, own_state, owner, prefixes, unwrap, walk
 from .values import placement, replacement, tied_to, values_of, where_they_run
@@ -144,7 +146,10 @@ def init(
         _warn_if_unfrozen(given)
     if experts is None and not packed and isinstance(targets, str) and targets == ALL_LINEAR:
         _warn_if_passed_over(model, stacks, entries)
-    return Adapter(where_they_run(modules, entries), origin=describe(model, entries, whole))
+    adapter = Adapter(where_they_run(modules, entries), origin=describe(model, entries, whole))
+    if (mesh := mesh_of(find_splits(model))) is not None:  # the ranks' seeds may differ
+        broadcast(mesh, list(adapter.parameters()))
+    return adapter
 
 
 def _require_experts(stacks: list[str], packed: list[str], has_unused_options: bool) -> None:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from .._distributed.gather import is_distributed, shard_like
+from .._distributed.gather import is_distributed, of_rows, shard_like
 from .._errors import LoraWarning, UnsupportedError, listing
 from .._layers.dense import changed_names, folded, merged_parameter
 from .._layers.quantized import is_quantized
@@ -118,7 +118,8 @@ def _merge_module(
             raise UnsupportedError(f"{key!r} overflows {value.dtype}: merge into a wider model")
         model_tensor = getattr(module, weight_name) if old is None else old
         if is_distributed(model_tensor):
-            value = shard_like(value, model_tensor.device_mesh, model_tensor.placements)
+            placements = model_tensor.placements if old is not None else of_rows(model_tensor)
+            value = shard_like(value, model_tensor.device_mesh, placements)
         if name in module._buffers:
             module._buffers[name] = value
         elif type(old) is nn.Parameter and key not in tied:

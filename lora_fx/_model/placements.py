@@ -2,9 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class Placement:
@@ -12,6 +16,14 @@ class Placement:
 
     def is_sharded(self, module: nn.Module) -> bool:
         """Whether this very module spreads its parameters over several processes."""
+        return False
+
+    def gathering_meshes(self, module: nn.Module) -> "list[DeviceMesh]":
+        """The meshes over which this very module gathers parameters before they are used."""
+        return []
+
+    def sees_own_part(self, module: nn.Module) -> bool:
+        """Whether a module is whole on each rank, but is given only that rank's activations."""
         return False
 
     def is_manager(self, cls: type) -> bool:

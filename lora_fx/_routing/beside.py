@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._distributed.split import Split
 from .._layers.matmul import cast, per_span, select
 from .._layers.rules import Embedding, Rule, look_up
 from .._value.entries import Factors
@@ -24,6 +25,7 @@ class Base(NamedTuple):
     run: Callable[[Tensor], Tensor]
     matrix: Callable[[], Tensor]  # (out, in); only DoRA asks for it
     bias: Callable[[], Tensor | None]
+    split: Split | None = None  # if this rank has only a slice of the layer's inputs
 
 
 def adapted(base: Base, f: Factors, x: Tensor, y: Tensor, choice: Choice) -> Tensor:
@@ -34,7 +36,7 @@ def adapted(base: Base, f: Factors, x: Tensor, y: Tensor, choice: Choice) -> Ten
         f = f._replace(magnitude=None)  # the bank has room for DoRA, but no span chose it
     rule = base.rule
     drops = has_dropout(base.module, f) and x.is_floating_point()
-    dropped = Dropped(x, choice.dropout(f)) if drops else None
+    dropped = Dropped(x, choice.dropout(f), base.split) if drops else None
     down = None if rule.is_matrix_product else partial(rule.down, base.module)
     if type(rule) is Embedding and choice.slots_differ:
         update = _embedding_update(base.module, f, x, choice, f.compute_dtype or y.dtype)
@@ -77,7 +79,7 @@ def _embedding_update(
 def _dora(base: Base, f: Factors, choice: Choice, update: Tensor, y: Tensor) -> Tensor:
     """DoRA gives `gain * (W + update) @ x + bias`; this is that, less the base output."""
     weight = base.module._parameters.get(base.rule.weight_name)
-    excess = gains.excess(f, choice, weight, base.matrix)
+    excess = gains.excess(f, choice, weight, base.matrix, base.split)
     if torch.is_grad_enabled():  # keeps an inf that is off, or a NaN in slot 0, out of gradients
         y = select(choice.on, y, 0)
     before, bias = y.movedim(base.rule.feature_axis, -1), base.bias()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from .._distributed.split import Split
 from .._layers.matmul import per_span
 from .._torch.tensors import in_function_transform
 
@@ -20,12 +21,15 @@ _PLACES = 8  # in a byte
 class Dropped:
     """One draw of the mask for `x`. `rate` is a number, or a tensor with one for each span."""
 
-    def __init__(self, x: Tensor, rate: float | Tensor) -> None:
+    def __init__(self, x: Tensor, rate: float | Tensor, split: Split | None = None) -> None:
         self.x, self.rate = x, rate
+        if split is not None:  # ranks that are seeded alike then share out one process's mask
+            x = x.new_empty((*x.shape[:-1], split.size), dtype=torch.bool)
         if isinstance(rate, Tensor):
             self.mask = torch.rand_like(x, dtype=torch.float32) >= per_span(rate, x)
         else:
             self.mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - rate)
+        self.mask = self.mask if split is None else split.mine(self.mask)
         # A `torch.func` transform allows no checkpoint.
         self.is_packed = torch.is_grad_enabled() and not in_function_transform()
         self.mask = _packed(self.mask) if self.is_packed else self.mask

@@ -5,6 +5,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from .._distributed.split import Split
 from .._errors import RowError
 
 # How a layer's input is arranged. Pickles hold these strings.
@@ -41,9 +42,14 @@ class LayerFacts:
     """
 
     def __init__(
-        self, path: str, rows: str = FIRST, tokens: str = ALL_TOKENS, tables: tuple[int, ...] = ()
+        self,
+        path: str,
+        rows: str = FIRST,
+        tokens: str = ALL_TOKENS,
+        tables: tuple[int, ...] = (),
+        split: Split | None = None,
     ) -> None:
-        self.path, self.rows, self.tokens = path, rows, tokens
+        self.path, self.rows, self.tokens, self.split = path, rows, tokens, split
         self.tables = tables  # lengths of the model's learned tables, which could pass for an axis
 
 

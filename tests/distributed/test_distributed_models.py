@@ -8,7 +8,6 @@ from torch import distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import lora_fx as lx
@@ -81,26 +80,3 @@ def test_two_ranks_give_the_losses_of_one_process(ranks, family, engine, bind):
     model, adapter = start(family)
     expected = train(functools.partial(lx.functional(model), adapter), adapter.parameters(), family)
     assert_near(torch.tensor(ranks.run(2, on_ranks, family, engine, bind)).mean(0), expected, 1e-5)
-
-
-def on_tensor_parallel(mesh):
-    model, adapter = start("llama")
-    styles = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel()}
-    for layer in model.model.layers:
-        parallelize_module(layer.mlp, mesh, styles | {"down_proj": RowwiseParallel()})
-    forward, inputs = lx.functional(model), batch("llama")
-    mlp = model.model.layers[0].mlp
-    compiled = torch.compile(lx.functional(mlp), backend="eager")
-    for call in (
-        lambda: forward(adapter, **inputs),
-        lambda: lx.bind(model, adapter)(**inputs),
-        lambda: compiled(lx.init(mlp), torch.ones(1, 16)),
-    ):
-        with pytest.raises(lx.UnsupportedError, match=r"_proj' is split by tensor parallelism"):
-            call()
-    assert_near(forward(adapter, **inputs, enabled=False), start("llama")[0](**inputs))
-    return True
-
-
-def test_a_tensor_parallel_base_is_refused(ranks):
-    assert ranks.run(2, on_tensor_parallel) == [True, True]

@@ -14,6 +14,7 @@ from ..._errors import OptionError, UnsupportedError
 from ..._many.pool import Pool
 from ..._model.owned import owned_copy
 from ..._model.placements import is_spread
+from ..._model.splits import find_splits
 from ..._model.tree import is_bound, unwrap
 from ..._value.selection import Selection
 from .batching_manager import Manager, make_manager
@@ -114,9 +115,9 @@ def _as_decoder(model: nn.Module) -> "PreTrainedModel":
             "the model already has an adapter: give continuous batching the unbound model, and "
             "put that adapter in the pool"
         )
-    if is_spread(model):
+    if is_spread(model) or find_splits(model):
         raise UnsupportedError(
-            "the model is sharded, and a pool serves one process: load a whole model in each"
+            "the model is sharded or split, and a pool serves one process: load it whole in each"
         )
     return decoder
 
