@@ -5,7 +5,7 @@ Where the outputs are divided, a rank adds its slice of the update to its slice 
 inputs are, it adds a partial update to its partial output, and the style's reduction sums both.
 """
 
-from types import SimpleNamespace
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, cast
 
 import torch
@@ -128,6 +128,18 @@ class SplitLayer(Layer):
         return f._replace(b=split.mine(f.b, -2), magnitude=magnitude)
 
 
+class _LocalModule:
+    """What the formulas read of a module, as it holds for this rank's slice."""
+
+    def __init__(self, whole: SplitLayer) -> None:
+        self.training, self.scale_grad_by_freq = whole.base.training, False
+        self._parameters: dict[str, Tensor] = {}  # DoRA must not use the whole weight's stored gain
+        self.padding_idx: int | None = getattr(whole.base, "padding_idx", None)
+        if self.padding_idx is not None and whole.divides_inputs:
+            place = self.padding_idx - whole.split.start
+            self.padding_idx = place if 0 <= place < whole.split.length else None
+
+
 class _Slice(Layer):
     """This rank's slice of a `SplitLayer`, as an ordinary layer on plain tensors."""
 
@@ -135,10 +147,7 @@ class _Slice(Layer):
         self.base, self.route, self.facts = whole.base, whole.route, whole.facts
         self.kind, self.whole, self.tensors = whole.kind, whole, {"weight": weight, "bias": bias}
         self.parts = {name: whole.local_entry(name, entry) for name, entry in whole.parts.items()}
-        self.padding = getattr(whole.base, "padding_idx", None)
-        if self.padding is not None and whole.divides_inputs:
-            place = self.padding - whole.split.start
-            self.padding = place if 0 <= place < whole.split.length else None
+        self.local = _LocalModule(whole)
 
     def output(self, x: Tensor) -> Tensor:
         base = self._base(lambda x: self._without_update((x,), {}), self._bias)
@@ -147,21 +156,15 @@ class _Slice(Layer):
     def own(self, name: str) -> Tensor | None:
         return self.tensors[name]
 
-    def run_forward(self, values: Any, args: Inputs, kwargs: Any) -> Tensor:
+    def run_forward(self, values: Mapping[str, Tensor], args: Inputs, kwargs: object) -> Tensor:
         tensors = {**self.tensors, **values}
         if self.whole.is_lookup:
-            return F.embedding(args[0], tensors["weight"], self.padding)
+            return F.embedding(args[0], tensors["weight"], self.local.padding_idx)
         return F.linear(args[0], tensors["weight"], tensors["bias"])
 
-    def _base(self, run: Any, bias: Any) -> Base:
-        module: Any = SimpleNamespace(
-            training=self.base.training,
-            padding_idx=self.padding,
-            scale_grad_by_freq=False,
-            _parameters={},  # so that DoRA finds no gain that was stored for the whole weight
-        )
+    def _base(self, run: Callable[[Tensor], Tensor], bias: Callable[[], Tensor | None]) -> Base:
         inputs = self.whole.split if self.whole.divides_inputs else None
-        return Base(self.rule, module, run, self._matrix, bias, inputs)
+        return Base(self.rule, cast(nn.Module, self.local), run, self._matrix, bias, inputs)
 
     def _choice(self) -> Choice:
         choice = super()._choice()

@@ -13,6 +13,7 @@ from .._errors import UnsupportedError
 from .._model.fit import require_fit
 from .._model.owned import owned_copy
 from .._model.placements import is_spread
+from .._model.splits import find_splits
 from .._torch.compiles import compile_events, graphs_compiled, scratch_compiles
 from .._torch.modules import COMPILED, COMPILED_CALL
 from .._value.adapter import Adapter, as_adapter
@@ -103,8 +104,8 @@ def check(
         True
     """
     require_fit(model, as_adapter(adapter))
-    if is_spread(model):
-        raise UnsupportedError("check the model before it is sharded")
+    if is_spread(model) or find_splits(model):
+        raise UnsupportedError("check the model before it is sharded or split")
     report, python_state = Report(getattr(backend, "__name__", str(backend))), random.getstate()
     try:
         with torch.random.fork_rng(), torch.inference_mode(False), torch.enable_grad():

@@ -32,15 +32,11 @@ class Fsdp(Placement):
     def is_sharded(self, module: nn.Module) -> bool:
         return FSDP1 in module._modules or _is_fsdp2(module)
 
-    def gathering_meshes(self, module: Any) -> "list[DeviceMesh]":
-        if not _is_fsdp2(module):
-            return []
-        require_names("torch", "a model under FSDP2", module, "_get_fsdp_state")
-        state = module._get_fsdp_state()
-        if (groups := getattr(state, "_fsdp_param_groups", None)) is None:  # an older torch has one
-            require_names("torch", "a model under FSDP2", state, "_fsdp_param_group")
-            groups = filter(None, [state._fsdp_param_group])
-        return [group.mesh_info.mesh for group in groups]
+    def gathering_meshes(self, module: nn.Module) -> "list[DeviceMesh]":
+        """With a number for `reshard_after_forward`, forward leaves them on a second mesh."""
+        groups = _parameter_groups(module) if _is_fsdp2(module) else []
+        infos = [info for g in groups for info in (g.mesh_info, g.post_forward_mesh_info)]
+        return [info.mesh for info in infos if info is not None]
 
     def is_manager(self, cls: type) -> bool:
         return cls.__module__.startswith("torch.distributed.") and not issubclass(cls, nn.Module)
@@ -103,6 +99,15 @@ def _is_fsdp2(module: nn.Module) -> bool:
 @class_constant
 def _is_fsdp2_class(cls: type) -> bool:
     return any(parent.__name__ == "FSDPModule" for parent in cls.__mro__)
+
+
+def _parameter_groups(unit: Any) -> list[Any]:
+    require_names("torch", "a model under FSDP2", unit, "_get_fsdp_state")
+    state = unit._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    require_names("torch", "a model under FSDP2", state, "_fsdp_param_group")  # an older torch
+    return list(filter(None, [state._fsdp_param_group]))
 
 
 # Calling.

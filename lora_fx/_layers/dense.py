@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._distributed.split import Split
 from .._value.entries import Entry, Factors, Tokens
 from .lowrank import ungrouped
 from .matmul import per_span, project
@@ -38,29 +37,35 @@ def changed_names(rule: Rule | None, parts: Mapping[str, Entry]) -> tuple[str, .
     return tuple(names)
 
 
-def dora_gain(matrix: Tensor, f: Factors, split: Split | None = None) -> Tensor:
+def dora_gain(matrix: Tensor, f: Factors) -> Tensor:
     assert f.magnitude is not None
-    norm = row_norms(matrix, f, split)
-    if f.active is None:
-        return f.magnitude / norm
-    active = f.active.unsqueeze(-1)
-    return torch.where(active, f.magnitude / torch.where(active, norm, 1), 1)
+    return gain_of(f.magnitude, f.active, row_squares(matrix, f))
 
 
-def row_norms(matrix: Tensor, f: Factors, split: Split | None = None) -> Tensor:
-    """The row norms of `matrix + scale * b @ a`, never forming it. Detached, as in the paper.
+def gain_of(magnitude: Tensor, active: Tensor | None, squares: Tensor) -> Tensor:
+    if active is None:
+        return magnitude / norms_of(squares)
+    active = active.unsqueeze(-1)
+    return torch.where(active, magnitude / torch.where(active, norms_of(squares), 1), 1)
 
-    A row of zeros counts as norm 1, which keeps its gain finite. With a `split`, `matrix` and `a`
-    are this rank's columns.
-    """
+
+def norms_of(squares: Tensor) -> Tensor:
+    """A row of zeros counts as norm 1, which keeps its gain finite."""
+    return torch.where(squares <= 0, 1, squares).sqrt()
+
+
+def row_norms(matrix: Tensor, f: Factors) -> Tensor:
+    return norms_of(row_squares(matrix, f))
+
+
+def row_squares(matrix: Tensor, f: Factors) -> Tensor:
+    """Squared row norms of `matrix + scale * b @ a`, never formed. Detached, as in the paper."""
     dtype = torch.promote_types(f.a.dtype, torch.float32)
     with torch.autocast(matrix.device.type, enabled=False):
         w, a = matrix.detach().to(dtype), f.a.detach().to(dtype)
         b = f.b.detach().to(dtype) * per_span(f.scale.detach(), f.b)
         across = (a @ w.mT).mT  # as `w @ a.mT`, a bank's slots would each get a copy of `w`
-        squares = (w * w).sum(-1) + (b * (2 * across + b @ (a @ a.mT))).sum(-1)
-    squares = squares if split is None else split.total(squares)
-    return torch.where(squares <= 0, 1, squares).sqrt()
+        return (w * w).sum(-1) + (b * (2 * across + b @ (a @ a.mT))).sum(-1)
 
 
 def delta(f: Factors) -> Tensor:

@@ -79,7 +79,10 @@ def _embedding_update(
 def _dora(base: Base, f: Factors, choice: Choice, update: Tensor, y: Tensor) -> Tensor:
     """DoRA gives `gain * (W + update) @ x + bias`; this is that, less the base output."""
     weight = base.module._parameters.get(base.rule.weight_name)
-    excess = gains.excess(f, choice, weight, base.matrix, base.split)
+    if base.split is None:
+        excess = gains.excess(f, choice, weight, base.matrix)
+    else:
+        excess = gains.split_excess(f, choice, base.matrix(), base.split)
     if torch.is_grad_enabled():  # keeps an inf that is off, or a NaN in slot 0, out of gradients
         y = select(choice.on, y, 0)
     before, bias = y.movedim(base.rule.feature_axis, -1), base.bias()

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._distributed.split import Split
-from .._layers.dense import dora_gain
+from .._layers.dense import dora_gain, gain_of, row_squares
 from .._layers.matmul import take
 from .._torch.tensors import in_forward_mode, in_function_transform, is_plain, version
 from .._value.entries import Factors, map_tensors
@@ -97,11 +97,7 @@ def _wide(magnitude: Tensor) -> torch.dtype:
 
 
 def excess(
-    f: Factors,
-    choice: Choice,
-    weight: Tensor | None,
-    matrix: Callable[[], Tensor],
-    split: Split | None = None,
+    f: Factors, choice: Choice, weight: Tensor | None, matrix: Callable[[], Tensor]
 ) -> Tensor:
     """Each span's gain less 1. `weight` is the layer's own, and `matrix` gives it as (out, in)."""
     assert f.magnitude is not None
@@ -115,13 +111,21 @@ def excess(
             tensors = [t.detach() for t in (matrix(), *_sources(f))]
             found: Tensor = _look_up_when_run(ids, *tensors)
             return found
-    return _worked_out(f, choice, matrix(), split)
+    return _worked_out(f, choice, matrix())
 
 
-def _worked_out(f: Factors, choice: Choice, matrix: Tensor, split: Split | None = None) -> Tensor:
+def split_excess(f: Factors, choice: Choice, columns: Tensor, split: Split) -> Tensor:
+    """The ranks sum by span and not by slot, as their pools may fill slots in different orders."""
+    assert f.magnitude is not None
+    squares = split.total(choice.pick(row_squares(columns, f)))
+    active = None if f.active is None else choice.pick(f.active)
+    return gain_of(choice.pick(f.magnitude), active, squares) - 1
+
+
+def _worked_out(f: Factors, choice: Choice, matrix: Tensor) -> Tensor:
     if choice.ids is None or statically_known_true(choice.ids.numel() <= f.a.shape[0]):
-        return dora_gain(matrix, map_tensors(choice.pick, f), split) - 1
-    return choice.pick(dora_gain(matrix, f, split) - 1)  # there are fewer slots than spans
+        return dora_gain(matrix, map_tensors(choice.pick, f)) - 1
+    return choice.pick(dora_gain(matrix, f) - 1)  # there are fewer slots than spans
 
 
 def _looked_up(f: Factors, ids: Tensor, weight: Tensor, matrix: Callable[[], Tensor]) -> Tensor:
