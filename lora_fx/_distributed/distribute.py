@@ -9,7 +9,7 @@ from torch import distributed as dist
 from .._errors import MismatchError, OptionError
 from .._value.adapter import Adapter, as_adapter, assemble, own_tensors
 from .._value.entries import tensor_names
-from .gather import buckets, gather, shard_like
+from .gather import buckets, from_each_rank, gather, require_in_step, shard_like
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -47,7 +47,10 @@ def distribute(adapter: Adapter, mesh: "DeviceMesh", *, shard: bool = False) -> 
     flags = [trained.get(id(t)) for t in own_tensors(adapter)]
     with torch.no_grad():
         values = [t.detach().to(mesh.device_type, copy=True) for t in gather(adapter).tensors]
-    _require_one_layout(mesh, [adapter.layout, [(t.shape, t.dtype) for t in values], flags])
+    mine = adapter.layout, [(t.shape, t.dtype) for t in values], flags
+    for group in mesh.get_all_groups():
+        if any(other != mine for other in from_each_rank(mine, group)):
+            raise MismatchError("the ranks gave adapters of different layouts: init them alike")
     broadcast(mesh, values)
     tensors = []
     for value, requires_grad in zip(values, flags, strict=True):
@@ -59,17 +62,10 @@ def distribute(adapter: Adapter, mesh: "DeviceMesh", *, shard: bool = False) -> 
     return assemble(adapter.layout, tensors, adapter.origin)
 
 
-def _require_one_layout(mesh: "DeviceMesh", mine: object) -> None:
-    for group in mesh.get_all_groups():
-        everyone: list[object] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(everyone, mine, group=group)
-        if any(other != mine for other in everyone):
-            raise MismatchError("the ranks gave adapters of different layouts: init them alike")
-
-
 @torch.no_grad()
 def broadcast(mesh: "DeviceMesh", values: list[Tensor]) -> None:
     """Write the first rank's values to each rank's tensors."""
+    require_in_step(mesh)
     for bucket in buckets(values, range(len(values))):
         flat = torch.cat([values[i].flatten() for i in bucket]).to(mesh.device_type)
         for group in mesh.get_all_groups():

@@ -4,19 +4,24 @@ Tensors travel in a few flat buckets, so a step costs one collective a bucket, n
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeGuard
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
 from torch.nn import functional as F
 
+from .._errors import UnsupportedError
 from .._value.adapter import Adapter, as_adapter, assemble
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Placement
 
+T = TypeVar("T")
+
+IS_ALONE = ContextVar("is_alone", default=False)  # in a thread that no other rank keeps step with
 BUCKET_BYTES = 25 * 2**20
 _PENDING = "_lora_fx_pending"  # on a leaf: its local gradient from steps that skipped the sync
 
@@ -27,7 +32,24 @@ def is_distributed(tensor: object) -> TypeGuard["DTensor"]:
 
 def whole(tensor: Tensor) -> Tensor:
     """A plain tensor with all of a DTensor's values. Every rank must call this."""
-    return tensor.full_tensor() if is_distributed(tensor) else tensor
+    if not is_distributed(tensor):
+        return tensor
+    require_in_step(tensor.device_mesh)
+    return tensor.full_tensor()
+
+
+def require_in_step(mesh: "DeviceMesh") -> None:
+    if IS_ALONE.get() and mesh.size() > 1:
+        raise UnsupportedError(
+            "making this adapter needs the other ranks, so a pool cannot do it in the background: "
+            "call pool.update(name, lx.load(folder, model)) on every rank"
+        )
+
+
+def from_each_rank(mine: T, group: "dist.ProcessGroup") -> list[T]:
+    everyone = [mine] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, mine, group=group)
+    return everyone
 
 
 def local_part(tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 
+from .._distributed.gather import IS_ALONE
 from .._errors import MismatchError, OptionError, RowError, UnsupportedError
 from .._model.pipelines import as_module
 from .._value.adapter import Adapter
@@ -230,6 +231,7 @@ class Pool:
     def _load(self, name: str) -> None:
         """Runs on a thread of its own, so that no number of slow loads holds up a quick one."""
         outcome: Version | BaseException
+        IS_ALONE.set(True)
         try:
             outcome = self._fetch(name)
         except BaseException as error:  # it is raised in the threads that wait for it

@@ -15,6 +15,7 @@ from .._errors import LoraError, MismatchError, OptionError
 from .._layers.rules import rule_of
 from .._model.describe import describe
 from .._model.fit import require_fit
+from .._model.splits import find_splits
 from .._model.tree import join, owner, walk
 from .._model.values import placement, values_of, where_they_run
 from .._value.adapter import Adapter
@@ -184,7 +185,8 @@ class GrowingRoom(Room):
 
     def _grow(self, slot: int, name: str, adapter: Adapter) -> bool:
         """Move to a larger bank. The old one is never written again, so selections stay right."""
-        if not self._is_usual(adapter):
+        # The ranks of a split model would each grow at their own time, and a trial needs them all.
+        if not self._is_usual(adapter) or find_splits(self._model):
             return False
         old, entries = self.bank, self._placed(adapter)
         try:

@@ -10,8 +10,7 @@ import transformers
 from torch import distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_module
-from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInputOutput,
@@ -19,9 +18,10 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lora_fx as lx
-from lora_fx.testing import assert_near, randomized
+from lora_fx.testing import assert_near, dense_model, randomized
 from tests.helpers.zoo import DECODER, batch, build, frozen
 
 pytestmark = pytest.mark.xdist_group("distributed")
@@ -111,7 +111,8 @@ def as_one_process(mesh, how, kind):
         assert_alike(got, expected)
     bank = lx.Bank.empty(model, slots=3, rank=4, **KINDS[kind])
     bank.set_(2, second)
-    rows = bank.select([2, -1, 2, 2])
+    bank.set_(dist.get_rank(), first)  # pools on different ranks may choose different slots
+    rows = bank.select([2, -1, dist.get_rank(), 2])
     with torch.no_grad():
         assert_near(lx.functional(model)(rows, **INPUTS), lx.functional(whole)(rows, **INPUTS))
     assert torch.equal(
@@ -123,6 +124,13 @@ def as_one_process(mesh, how, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_outputs_and_gradients_are_those_of_one_process(ranks, how, kind):
     ranks.run(2, as_one_process, how, kind)
+
+
+def per_example(forward, adapter):
+    def losses(rows, ids):
+        return forward(rows, ids).logits.logsumexp(-1).mean(1)
+
+    return lx.per_example_grads(losses, adapter, INPUTS["input_ids"]).parameters()
 
 
 def every_entrance(mesh, how):
@@ -140,6 +148,7 @@ def every_entrance(mesh, how):
     tokens = reference.generate(adapter, ids, **options)
     assert torch.equal(forward.generate(adapter, ids, **options), tokens)
     assert torch.equal(bound.generate(ids, **options), tokens)
+    assert_alike(*[per_example(each, adapter) for each in (forward, reference)])
     with pytest.warns(lx.LoraWarning, match="holds all the logits"):
         assert_near(forward.log_probs(adapter, ids), reference.log_probs(adapter, ids))
 
@@ -163,26 +172,42 @@ def test_bind_generate_log_probs_merge_and_checkpointing(ranks, how):
 
 
 def compiled(mesh, how):
-    whole, model = build("llama"), split(build("llama"), mesh, how)
-    adapter, graphs = shaken(model, targets=["o_proj", "up_proj"]), []
+    whole, model, graphs = llama(), split(llama(), mesh, how), []
+    first, second = [shaken(model, seed, targets=["o_proj", "up_proj"]) for seed in range(2)]
     with pytest.raises(Exception, match="is split by tensor parallelism"):
-        torch.compile(lx.functional(model), fullgraph=True, backend="eager")(adapter, **INPUTS)
+        torch.compile(lx.functional(model), fullgraph=True, backend="eager")(first, **INPUTS)
 
     def backend(graph, inputs):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
+    def results(model, adapter):
+        logits = lx.functional(model)(adapter, **INPUTS, use_cache=False).logits
+        leaves = list(adapter.parameters())
+        return logits, *(torch.autograd.grad(logits.std(), leaves) if logits.requires_grad else ())
+
     lx.compile_blocks(model, fullgraph=True, backend=backend)
-    got, expected = [
-        outcome(partial(lx.functional(m), adapter), adapter.parameters()) for m in (model, whole)
-    ]
-    assert_alike(got, expected)
+    # In training both libraries compute with DTensors, and in inference transformers does not.
+    with torch.set_grad_enabled(how == "torch"):
+        for adapter in (first, second):
+            assert_alike(results(model, adapter), results(whole, adapter))
     return len(graphs)
 
 
 @both
-def test_compiled_blocks_share_a_graph_for_inference_and_one_for_training(ranks, how):
-    assert ranks.run(2, compiled, how) == [2, 2]
+def test_adapters_share_the_graph_of_a_compiled_block(ranks, how):
+    assert ranks.run(2, compiled, how) == [1, 1]
+
+
+class Collectives(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:  # come back with the operations that this one is made of
+            return NotImplemented
+        is_bookkeeping = "wait_tensor" in func.name() or "_wrap_tensor" in func.name()
+        self.count += "c10d" in func.namespace and not is_bookkeeping
+        return func(*args, **kwargs or {})
 
 
 def count_collectives(mesh, how):
@@ -191,9 +216,9 @@ def count_collectives(mesh, how):
     counts = []
     for value in (None, plain, lx.stack([plain, plain]).select([0, 1, -1, 0]), dora):
         for training in (False, True):
-            with torch.set_grad_enabled(training), CommDebugMode() as mode:
+            with torch.set_grad_enabled(training), Collectives() as mode:
                 forward(value, **INPUTS)
-            counts.append(mode.get_total_counts())
+            counts.append(mode.count)
     return counts
 
 
@@ -282,12 +307,18 @@ def refusals(mesh):
     refused(model, "lm_head", targets="lm_head")
     refused(model, "model.norm", full="norm")
     refused(split(llama(), mesh), "up_proj", targets=None, parameters="up_proj.weight")
-    packed = split(llama(), mesh, "transformers", tp_plan={"lm_head": "packed_colwise"})
-    refused(packed, "lm_head", targets="lm_head")
+    plan = {"model.layers.*.mlp.up_proj": "packed_colwise"}
+    refused(split(llama(), mesh, "transformers", tp_plan=plan), "up_proj", targets="up_proj")
     model = split(llama(), mesh)
+    with pytest.raises(lx.UnsupportedError, match="before it is sharded or split"):
+        lx.check(model, lx.init(model), **INPUTS)
     pool = lx.Pool(lx.Bank.empty(model, slots=1, rank=3), {})
-    with pytest.raises(lx.UnsupportedError, match="a pool serves one process"):
+    with pytest.raises(lx.UnsupportedError, match="only if it was loaded with tp_size"):
         lx.continuous_batching(model, pool).__enter__()
+    for dora in (False, True):
+        pool = lx.Pool(pool.bank, lambda _, dora=dora: lx.init(model, rank=3, dora=dora))
+        with pytest.raises(lx.UnsupportedError, match="needs the other ranks"):
+            pool.lease("made in the background").wait()
 
     whole = build("mixtral", num_local_experts=4)
     experts = split(whole, mesh, "transformers", ep_size=2)
@@ -301,13 +332,55 @@ def test_what_cannot_be_followed_is_refused_by_name(ranks):
     ranks.run(2, refusals)
 
 
+def serve(mesh, folder):
+    whole, model = build("llama"), split(build("llama"), mesh, "transformers")
+    adapters = {name: shaken(whole, seed) for seed, name in enumerate("abc")}
+    adapters["dora"], adapters["differs"] = shaken(whole, dora=True), shaken(whole, dist.get_rank())
+    adapters["overflows"] = shaken(whole, targets="k_proj").detach()
+    for factors in adapters["overflows"].values():
+        factors.b[-1] = 1e30  # in a head that only the second rank has
+    for name, adapter in adapters.items():
+        lx.save(adapter, folder / str(dist.get_rank()) / name)
+    pool = lx.Pool.from_folder(model, folder / str(dist.get_rank()), slots=2)
+    with pool.lease("ab"[dist.get_rank()]):
+        pass  # the ranks now fill their slots differently
+    good = ["a", None, "b", "dora", "c", {"a": 0.5, "c": 2.0}, "a"]
+    bad = {"absent": "absent", "differs": "different versions", "overflows": "not finite"}
+    options = {"page_size": 4, "num_blocks": 64, "max_batch_tokens": 64, "return_logprobs": True}
+    with lx.continuous_batching(
+        model,
+        pool,
+        generation_config=transformers.GenerationConfig(max_new_tokens=3, eos_token_id=-1),
+        continuous_batching_config=transformers.ContinuousBatchingConfig(**options),
+    ) as manager:
+        for i, name in enumerate([*bad, *good]):
+            manager.add_request([5, 6, 7, 8, 9], str(i), adapter=name)
+        results = [manager.get_result(timeout=60) for _ in [*bad, *good]]
+    results.sort(key=lambda result: int(result.request_id))
+    for result, problem in zip(results, bad.values(), strict=False):
+        assert problem in result.error
+    for result, name in zip(results[len(bad) :], good, strict=True):
+        weights = name if isinstance(name, dict) else {name or "a": float(name is not None)}
+        adapter = adapters["dora"]
+        if name != "dora":
+            adapter = lx.combine([adapters[n] for n in weights], list(weights.values()))
+        tokens = torch.tensor([result.prompt_ids + result.generated_tokens])
+        expected = dense_model(whole, adapter)(tokens).logits[0, 4:-1].log_softmax(-1).max(-1)
+        assert result.generated_tokens == expected.indices.tolist()
+        assert_near(torch.tensor(result.logprobs), expected.values, 1e-3)
+
+
+def test_continuous_batching_serves_each_request_or_fails_it_on_all_ranks(ranks, tmp_path):
+    ranks.run(2, serve, tmp_path)
+
+
 def fresh(model, mesh=None):
     adapter = shaken(model, **KINDS["dora"])
     adapter = adapter if mesh is None else lx.distribute(adapter, mesh, shard=True)
     return adapter, torch.optim.SGD(adapter.parameters(), lr=0.5, momentum=0.9)
 
 
-def in_two_dimensions(_, folder):
+def in_two_dimensions(world, folder):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     rows = slice(2 * mesh.get_local_rank("dp"), 2 * mesh.get_local_rank("dp") + 2)
     whole, (expected, optimizer) = llama(), fresh(llama())
@@ -327,6 +400,12 @@ def in_two_dimensions(_, folder):
         assert_alike(lx.gather(adapter).tensors, expected.tensors)
         assert_near(lx.merge(model, adapter)(**INPUTS), lx.functional(whole)(expected, **INPUTS))
     dcp.save({"lora": lx.TrainingState(adapter, optimizer)}, checkpoint_id=folder / "state")
+
+    model = llama()  # after a forward these DTensors are on a mesh of their own, but not split
+    fully_shard(model.model.layers[0], mesh=world, reshard_after_forward=2)
+    forward = lx.functional(fully_shard(model, mesh=world), synced=True)
+    forward(None, **INPUTS)
+    assert_near(forward(expected, **INPUTS), lx.functional(whole)(expected, **INPUTS))
 
     bound = sharded(lx.bind(split(llama(), mesh["tp"]), fresh(whole)[0]))
     train(bound, bound.parameters(), 2, rows)

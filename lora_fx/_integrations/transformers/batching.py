@@ -14,7 +14,6 @@ from ..._errors import OptionError, UnsupportedError
 from ..._many.pool import Pool
 from ..._model.owned import owned_copy
 from ..._model.placements import is_spread
-from ..._model.splits import find_splits
 from ..._model.tree import is_bound, unwrap
 from ..._value.selection import Selection
 from .batching_manager import Manager, make_manager
@@ -115,9 +114,9 @@ def _as_decoder(model: nn.Module) -> "PreTrainedModel":
             "the model already has an adapter: give continuous batching the unbound model, and "
             "put that adapter in the pool"
         )
-    if is_spread(model) or find_splits(model):
+    if is_spread(model):
         raise UnsupportedError(
-            "the model is sharded or split, and a pool serves one process: load it whole in each"
+            "the engine cannot gather a sharded model: load it whole, or with tp_size"
         )
     return decoder
 

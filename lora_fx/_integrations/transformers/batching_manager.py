@@ -15,8 +15,10 @@ from ..._errors import OptionError, UnsupportedError
 from ..._many.mixture import as_name
 from ..._many.pool import Pool
 from ..._many.tickets import Sampler, Ticket, Tickets, refused
+from ..._model.splits import find_splits
 from ..._value.validate import is_number
 from .batching_internals import FORK, Processor, Router
+from .batching_ranks import RankProcessor, RankTickets
 from .batching_release import extend, refuse_release
 from .batching_steps import TICKET, RoutedModel
 
@@ -71,7 +73,7 @@ class Manager(ContinuousBatchingManager):
             **kwargs: As in transformers, such as `streaming`.
 
         Returns:
-            The request's id, or None if the manager is stopping.
+            The request's id, or None if the manager is stopping or this is not the first rank.
         """
         name, tokens = as_name(adapter), self._prompt(input_ids)
         if not isinstance(request_id, str | int | None) or FORK in str(request_id):
@@ -162,7 +164,8 @@ class Manager(ContinuousBatchingManager):
     def _build_cache_and_batch_processor(self, *args: Any, **kwargs: Any) -> Processor:
         built = super()._build_cache_and_batch_processor(*args, **kwargs)
         needed = "inputs_and_outputs.compute_stream model_runner.pad_inputs use_async_batching"
-        processor = extend(built, Processor, f"{needed} cache scheduler.cache output_router")
+        mixin = Processor if self._routed.ranks is None else RankProcessor
+        processor = extend(built, mixin, f"{needed} cache scheduler.cache output_router")
         processor.routed, processor.tickets = self._routed, self._tickets
         processor.pool, processor.positions = self._pool, self._positions
         processor.extend_parts()
@@ -215,15 +218,17 @@ def make_manager(
         made,
         Manager,
         "output_router _wake_up_loop _get_batch_processor background_thread_status.STOPPED model "
-        "logit_processor.supported_keys distributed_helper.tp_size",
+        "logit_processor.supported_keys distributed_helper.cpu_comm_group",
     )
-    if manager.distributed_helper.tp_size > 1:
-        raise UnsupportedError("a pool serves one process: load the model without tp_plan")
+    ranks = manager.distributed_helper.cpu_comm_group
+    if ranks is None and any(split.ranks > 1 for split in find_splits(model).values()):
+        raise UnsupportedError("the engine runs a split model only if it was loaded with tp_size")
     manager.logit_processor.supported_keys[TICKET] = Ticket
     most_tokens = manager.continuous_batching_config.max_batch_tokens
     assert most_tokens is not None
     manager._routed = manager.model = RoutedModel(model, pool.bank, most_tokens)  # type: ignore[assignment]
-    manager._tickets = Tickets(pool, manager._wake_up_loop)
+    manager._routed.ranks, wake = ranks, manager._wake_up_loop
+    manager._tickets = Tickets(pool, wake) if ranks is None else RankTickets(pool, wake, ranks)
     manager._vocabulary = model.get_input_embeddings().num_embeddings
     manager._pool, manager._positions = pool, position_limit(model)
     extend(manager.output_router, Router, "")

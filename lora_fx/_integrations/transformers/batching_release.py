@@ -15,6 +15,7 @@ METHODS = {
     "cache.PagedAttentionCache.search_prefix_match": "request_id prompt_ids",
     "cache.PagedAttentionCache.update": "key_states value_states layer_idx kwargs",
     "continuous_api.ContinuousBatchProcessor._handle_request_error": "error state",
+    "continuous_api.ContinuousBatchProcessor._update_tp_group_state": "",
     "continuous_api.ContinuousBatchProcessor.prepare_next_batch": "",
     "continuous_api.ContinuousBatchProcessor.update_batch": "",
     "continuous_api.ContinuousBatchingManager._build_cache_and_batch_processor": (

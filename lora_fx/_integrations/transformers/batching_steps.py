@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
+from torch import distributed as dist
 from torch.linalg import vector_norm
 
 from ..._call.functional import functional
@@ -65,6 +66,7 @@ class RoutedModel:
         self.only_slot: int | None = None  # if all tokens take one; with graphs, only the base's -1
         self.own: Bank | None = None  # if the step is that of an adapter that is kept apart
         self.samplers: list[tuple[int, Sampler]] = []  # by row of the logits
+        self.ranks: dist.ProcessGroup | None = None  # those that share the model, if it is split
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._model, name)
@@ -194,6 +196,8 @@ class Buffers(ContinuousBatchingIOs):
         """The engine then sees nothing of a faulty request, so it shares none of its blocks."""
         requests, tokens, logprobs = super().prepare_batch_update()
         faults, error, self.faults, self.error = self.faults, self.error, None, None
+        if faults is not None and self.routed.ranks is not None:  # each has only its own heads
+            dist.all_reduce(faults.view(torch.uint8), dist.ReduceOp.MAX, self.routed.ranks)
         if faults is None or (error is None and not faults.any()):
             return requests, tokens, logprobs
         by_token, by_row = faults.tolist()
