@@ -82,15 +82,22 @@ def loss_memory(setting):
 
 def sharded_memory(setting):
     """FSDP2 over gloo on the CPU, whatever the device; each step runs both on and off."""
+    yield from _by_world_size(setting, "sharded_memory", "Peak memory a rank, world size")
+
+
+def split_memory(setting):
+    """The same step under tensor parallelism, on the wide model, whose heads divide by four."""
+    title = "Peak memory a rank, random model of width 2,048, tensor-parallel size"
+    yield from _by_world_size(setting, "split_memory", title)
+
+
+def _by_world_size(setting, probe, title):
     peaks = {}
     for size in (1,) if setting.quick else (1, 2, 4):
         with tempfile.TemporaryDirectory() as folder:
             ranks = [
-                start(setting, "sharded_memory", rank, size, folder, **EXACT_MEMORY)
-                for rank in range(size)
+                start(setting, probe, rank, size, folder, **EXACT_MEMORY) for rank in range(size)
             ]
             peaks[size] = max(map(result, ranks))
         samples = {"ours": peaks[size], "world size 1": peaks[1]}
-        yield row(
-            f"Peak memory a rank, world size {size}", samples, "ours", "world size 1", unit="MiB"
-        )
+        yield row(f"{title} {size}", samples, "ours", "world size 1", unit="MiB")

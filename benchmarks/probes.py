@@ -102,22 +102,47 @@ def loss_memory(setting, who, checkpointing):
     return _peak(setting, wrapped, lambda: wrapped(ids, **options).loss.backward())
 
 
-def sharded_memory(setting, rank, size, folder):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
+def _mesh(setting, rank, size, folder):
     setting.device = "cpu"
     dist.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=int(size))
-    mesh, model, ids = (
-        init_device_mesh("cpu", (int(size),)),
-        setting.model(None),
-        setting.ids(1, 64),
-    )
+    return dist.init_device_mesh("cpu", (int(size),))
+
+
+def sharded_memory(setting, *world):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh, model = _mesh(setting, *world), setting.model(None)
     adapter = lx.distribute(setting.adapters(model, 1)[0], mesh, shard=True)
     blocks = [m for m in model.modules() if type(m).__name__ in model._no_split_modules]
     for unit in (*blocks, model.get_input_embeddings(), model):
         fully_shard(unit, mesh=mesh)
-    forward = lx.functional(model)
+    return _peak_of_rank(setting, model, adapter)
+
+
+def split_memory(setting, *world):
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    setting.wide = True
+    mesh, model = _mesh(setting, *world), setting.model()
+    plan = {
+        "embed_tokens": RowwiseParallel(input_layouts=Replicate()),
+        "layers.*.self_attn.[qkv]_proj": ColwiseParallel(),
+        "layers.*.self_attn.o_proj": RowwiseParallel(),
+        "layers.*.mlp.gate_proj": ColwiseParallel(),
+        "layers.*.mlp.up_proj": ColwiseParallel(),
+        "layers.*.mlp.down_proj": RowwiseParallel(),
+    }
+    parallelize_module(model, mesh, plan, src_data_rank=None).requires_grad_(False)
+    return _peak_of_rank(setting, model, setting.adapters(model, 1)[0])
+
+
+def _peak_of_rank(setting, model, adapter):
+    forward, ids = lx.functional(model), setting.ids(1, 64)
 
     def step():
         off = row_losses(forward(adapter, ids, enabled=False))

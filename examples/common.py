@@ -88,7 +88,7 @@ def fit(parameters, loss_fn, steps, label, lr=2e-3):
 
 
 def continuations(bound, tokenizer, prompts, **options):
-    ids, mask = encode(tokenizer, prompts, side="left")
+    ids, mask = (t.to(bound.device) for t in encode(tokenizer, prompts, side="left"))
     settings = {"max_new_tokens": 16, "do_sample": False, "pad_token_id": tokenizer.pad_token_id}
     tokens = bound.generate(ids, attention_mask=mask, **settings | options)
     return tokenizer.batch_decode(tokens, skip_special_tokens=True)

@@ -45,10 +45,11 @@ def test_the_demo_without_a_network(run, monkeypatch):
     assert "No network" in run("demo", "--steps", "1", "--backend", "eager")
 
 
-def test_fsdp2_under_torchrun(tmp_path):
+@pytest.mark.parametrize("program", ["fsdp2.py", "tensor_parallel.py"])
+def test_under_torchrun(tmp_path, program):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*launch, *loopback, EXAMPLES / "fsdp2.py", *TINY, "--out", tmp_path]
+    command = [*launch, *loopback, EXAMPLES / program, *TINY, "--out", tmp_path]
     environment = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", **os.environ}
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
     assert result.returncode == 0, result.stderr
