@@ -161,7 +161,7 @@ def every_entrance(mesh, how):
         assert_near(each(**INPUTS), reference(applied, **INPUTS))
     assert_near(model(**INPUTS), whole(**INPUTS))
 
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     model.train()
     assert_alike(outcome(partial(forward, adapter), adapter.parameters()), expected)
 
@@ -182,7 +182,7 @@ def compiled(mesh, how):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     def results(model, adapter):
-        logits = lx.functional(model)(adapter, **INPUTS, use_cache=False).logits
+        logits = lx.functional(model)(adapter, **INPUTS).logits
         leaves = list(adapter.parameters())
         return logits, *(torch.autograd.grad(logits.std(), leaves) if logits.requires_grad else ())
 
