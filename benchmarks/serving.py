@@ -13,21 +13,49 @@ from .setting import TINY, serving_bank, sharing, with_peft
 FLOOR = "compiled base"
 
 
+class _ByHand(torch.nn.Module):
+    """One token through a layer whose factors lie in a tensor that all layers share."""
+
+    def __init__(self, base, flat, start, rank):
+        super().__init__()
+        self.base, self.flat, self.start, self.rank = base, flat, start, rank
+
+    def forward(self, x):
+        (out, width), rank = self.base.weight.shape, self.rank
+        a, b = self.flat[self.start :][: rank * (width + out)].split([rank * width, rank * out])
+        y = self.base(x)
+        return y + b.view(out, rank).mv(a.view(rank, width).mv(x.ravel()))
+
+
+def _by_hand(model, adapter):
+    """The least that this arithmetic can cost: no library, no scales, and one more graph input."""
+    parts = [t.flatten() for f in adapter.values() for t in (f.a, f.b * f.scale)]
+    model, flat, start = sharing(model), torch.cat(parts).to(model.dtype), 0
+    for path, f in adapter.items():
+        model.set_submodule(path, _ByHand(model.get_submodule(path), flat, start, len(f.a)))
+        start += f.a.numel() + f.b.numel()
+    return model
+
+
 @torch.no_grad()
 def decode(setting):
     model, ids = setting.model(), setting.ids(1, 1)
     (adapter,) = setting.adapters(model, 1)
     base, forward = setting.compile(model), setting.compile(lx.functional(model))
     theirs = setting.compile(with_peft(model, [adapter], hotswap=True))
+    least = setting.compile(_by_hand(model, adapter))
     contestants = {
         FLOOR: lambda: base(ids)[0],
+        "by hand": lambda: least(ids)[0],
         "off": lambda: forward(adapter, ids, enabled=False)[0],
         "on": lambda: forward(adapter, ids)[0],
         "PEFT compiled": lambda: theirs(ids)[0],
     }
-    times = race(setting, contestants, [(FLOOR, "off"), ("on", "PEFT compiled")])
+    times = race(setting, contestants, [(FLOOR, "off"), ("on", "PEFT compiled", "by hand")])
     yield row("Off, 1 x 1", times, "off", FLOOR, target=1.02)
     yield row("One adapter, 1 x 1", times, "on", FLOOR, ["PEFT compiled"], 1.10)
+    title = "One adapter, 1 x 1, written by hand with all factors in one input"
+    yield row(title, times, "by hand", FLOOR) | {"charted": False}
 
 
 def _eager_token(setting, model):
