@@ -59,7 +59,7 @@ class TenantCall(BoundCall):
             raise OptionError(
                 "this model is bound to an AdapterDict, so pass adapter=: a name or a place for "
                 "each row, or None for the base. For a trainer, give the data set a column "
-                '"adapter" of places, as collators drop text'
+                '"adapter" of places, as collators drop text. TRL\'s drop the whole column'
             )
         if not isinstance(ids, Selection):
             ids = tenants_at(self.model, cast(str, self.binding.home)).select(ids)

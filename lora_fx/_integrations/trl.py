@@ -26,7 +26,8 @@ from .transformers.bound import REFERENCES, Pretrained
 from .transformers.origin import is_pretrained_class
 
 # The trainers that load a reference by the model's name when they are given none.
-_LOADING_A_REFERENCE = ("DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer")
+_LOADING_A_REFERENCE = ("DPO", "KTO", "GRPO", "RLOO")
+_LOADERS = "get_config_model_id", "create_model_from_path"
 _TRAINING, _VLLM = "training a bound model", "sending a bound model to vLLM"
 _SYNC = "generation.vllm_generation.VLLMGeneration"
 # The functions, and the modules, in which TRL lists a model's parameters for other ends than vLLM.
@@ -43,8 +44,9 @@ class InTrl(Mixin):
         """A trainer reads this just before it loads a reference."""
         if not torch.compiler.is_compiling() and not self._lora_fx_in_view:
             for name in _LOADING_A_REFERENCE:
-                path = f"trl.trainer.{name.removesuffix('Trainer').lower()}_trainer"
-                if (module := sys.modules.get(path)) is not None:
+                module = sys.modules.get(f"trl.trainer.{name.lower()}_trainer")
+                # Without these, a second base is loaded, and then replaced.
+                if all(hasattr(module, function) for function in _LOADERS):
                     _BY_CONFIG[id(self.config)] = self
                     _spare_the_load(module)
         return super().dtype  # type: ignore[misc]
@@ -89,7 +91,6 @@ class _Name(str):
 
 @functools.cache
 def _spare_the_load(module: Any) -> None:
-    require_names("trl", _TRAINING, module, "get_config_model_id create_model_from_path")
     name_of, create = module.get_config_model_id, module.create_model_from_path
 
     def get_config_model_id(config: object) -> str:
@@ -117,7 +118,7 @@ def _caller_in_trl() -> FrameType | None:
 
 
 def _has_loaded_a_reference(trainer: Any, caller: FrameType) -> bool:
-    for name in _LOADING_A_REFERENCE:
+    for name in [f"{stage}Trainer" for stage in _LOADING_A_REFERENCE]:
         if is_a(trainer, "trl", name):
             require_names("trl", _TRAINING, trainer, "ref_model")
             if caller.f_code.co_qualname != f"{name}.__init__":  # which has the caller's ref_model

@@ -244,19 +244,16 @@ def align(adapters: Sequence[Adapter]) -> list[Adapter]:
         columns[path] = column
     origin = joined([adapter.origin for adapter in adapters])
     trainable = any(t.requires_grad for adapter in adapters for t in adapter.parameters())
-    aligned, generator = (
-        [],
-        None if torch.compiler.is_compiling() else torch.Generator().manual_seed(0),
-    )
+    generator = None if torch.compiler.is_compiling() else torch.Generator().manual_seed(0)
+    aligned = []
     for i, own in enumerate(resolved):
         copies = {p: map_tensors(_copy, c[i]) for p, c in columns.items()}
         usual = next((f.scale for f in own.values() if isinstance(f, Factors)), torch.ones(()))
         for path, f in copies.items():
-            if isinstance(f, Factors) and (
-                path not in own or f.a.shape != first_tensor(own[path]).shape
-            ):
-                scale = f.scale if path in own else usual
-                copies[path] = revived(f._replace(scale=scale), generator)
+            if isinstance(f, Factors) and path not in own:
+                copies[path] = revived(f._replace(scale=usual), generator)
+            elif isinstance(f, Factors) and f.a.shape != first_tensor(own[path]).shape:
+                copies[path] = revived(f, generator)
         aligned.append(Adapter(copies, origin=origin))
         for tensor in aligned[-1].parameters():
             if trainable and not tensor.requires_grad:

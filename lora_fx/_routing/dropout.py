@@ -62,7 +62,7 @@ def _shifts(like: Tensor) -> Tensor:
 def _packed(mask: Tensor) -> Tensor:
     """Each eighth of the last axis takes one bit of the bytes, so loops run along that axis."""
     padded = F.pad(mask.to(torch.uint8), (0, -mask.shape[-1] % _PLACES))
-    return (padded.unflatten(-1, (_PLACES, -1)) << _shifts(mask)).sum(-2, dtype=torch.uint8)
+    return torch.sum(padded.unflatten(-1, (_PLACES, -1)) << _shifts(mask), -2, dtype=torch.uint8)
 
 
 def _unpacked(bits: Tensor, width: int) -> Tensor:

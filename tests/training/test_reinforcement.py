@@ -1,13 +1,16 @@
-"""examples/rl.py, on a tiny model that has a token or two for each tenant."""
+"""Seeded rollouts, and examples/rl.py on a tiny model that has two tokens for each tenant."""
 
 import re
 
+import pytest
 import tokenizers
 import torch
 import transformers
 
+import lora_fx as lx
 from lora_fx.testing import assert_near
 from tests.helpers.zoo import build
+from tests.integrations.transformers.test_batching import PATIENCE, Server, prompt
 
 
 def test_rewards_rise_and_a_run_resumes_exactly(run, tmp_path):
@@ -32,3 +35,19 @@ def test_rewards_rise_and_a_run_resumes_exactly(run, tmp_path):
     before, (after, _, resumed) = steps(2, "parts")[0], steps(10, "parts")
     assert torch.equal(torch.cat([before, after]), rewards)
     assert_near(resumed["adapters"], whole["adapters"], 0)
+
+
+def test_a_seeded_request_draws_the_same_tokens_in_any_company():
+    server = Server()
+
+    def tokens(*seeds):
+        requests = [server.add("0", prompt(5), seed=seed) for seed in seeds]
+        results = [server.manager.get_result(timeout=PATIENCE) for _ in seeds]
+        done = {result.request_id: result.generated_tokens for result in results}
+        return [done[request] for request in requests]
+
+    with server.running({"do_sample": True}):
+        (alone,), (_, beside, other) = tokens(1), tokens(None, 1, 2)
+        with pytest.raises(lx.OptionError, match="seed must be"):
+            tokens(-1)
+    assert alone == beside != other

@@ -22,7 +22,6 @@ from ..._files.atomic import CONFIG, WEIGHTS
 from ..._files.encode import PREFIX, Encoded
 from ..._files.load import load
 from ..._files.save import write
-from ..._libraries import require_names
 from ..._model.placements import is_spread
 from ..._model.tree import bare_key, is_adapters, unwrap
 from ..._model.values import settle
@@ -58,7 +57,8 @@ class _MeetsTrainer:
     """Stands for an attribute that each `Trainer` looks for as it is made. It is not changed."""
 
     def __get__(self, model: Any, owner: Any = None) -> Any:
-        if model is not None and (module := sys.modules.get("transformers.trainer")) is not None:
+        module = sys.modules.get("transformers.trainer")
+        if model is not None and hasattr(module, "load_sharded_checkpoint"):
             _resume_from_peft(module)
         return super(Pretrained, owner if model is None else model).accepts_loss_kwargs  # type: ignore[misc]
 
@@ -66,7 +66,6 @@ class _MeetsTrainer:
 @functools.cache
 def _resume_from_peft(module: Any) -> None:
     """For a checkpoint of PEFT's, `Trainer` looks for shards and asks the model nothing."""
-    require_names("transformers", "resuming", module, "load_sharded_checkpoint")
     load_shards = module.load_sharded_checkpoint
 
     @functools.wraps(load_shards)
