@@ -52,17 +52,21 @@ def takes_control(pipeline_class: type) -> bool:
     return any(cls.__name__ in _PIPELINES for cls in pipeline_class.__mro__)
 
 
+def is_too_wide(models: Mapping[str, nn.Module], entries: Mapping[str, Entry]) -> bool:
+    first, model = entries.get("transformer.x_embedder"), models.get("transformer")
+    width = first.a.shape[-1] if isinstance(first, Factors) else 0
+    return model is not None and needs_widening(model, width)
+
+
 def fitted_models(
     pipeline_class: type, models: Mapping[str, nn.Module], entries: Mapping[str, Entry]
 ) -> dict[str, nn.Module]:
     """A pipeline's models, with a wider copy of the denoiser if the entries need one."""
-    first, model = entries.get("transformer.x_embedder"), models.get("transformer")
-    width = first.a.shape[-1] if isinstance(first, Factors) else 0
-    if model is None or not needs_widening(model, width):
+    if not is_too_wide(models, entries):
         return dict(models)
     if not takes_control(pipeline_class):
         raise MismatchError(f"the adapter does not fit a {pipeline_class.__name__}, as {WAY_OUT}")
-    return {**models, "transformer": widened(model)}
+    return {**models, "transformer": widened(models["transformer"])}
 
 
 def widened(model: nn.Module) -> nn.Module:

@@ -20,6 +20,7 @@ from ..._value.origin import Origin
 from ..._value.selection import Selection, Value, require_value
 from .bound_pipeline import BoundPipeline, Held, bound_class
 from .components import Components
+from .control import WAY_OUT, is_too_wide
 from .steering import Applied, Share
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ class PipelineFunction:
         if odd := [name for name in part_names(entries) if name not in models]:
             title = f"the adapter is for parts that this {type(pipeline).__name__} does not have"
             raise MismatchError(listing(title, odd))
+        if is_too_wide(models, entries):
+            raise MismatchError(f"lx.functional cannot take this adapter, as {WAY_OUT}")
         linear, stand_ins = {}, dict[str, Callable[..., Applied]]()
         for name in part_names(entries):
             own, function = entries_of_part(entries, name), self._of(name, models[name])

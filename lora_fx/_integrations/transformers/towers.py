@@ -35,11 +35,12 @@ def placeholder(config: object, kind: str) -> int | None:
 def tower_splitters(modules: Modules) -> Splitters:
     found: Splitters = {}
     for path, model in [(path, m) for path, m in modules.items() if is_stock(m)]:
+        config: Any = model.config
         for kind in KINDS:
-            token, name = placeholder(model.config, kind), f"get_{kind}_features"
+            token, name = placeholder(config, kind), f"get_{kind}_features"
             if token is not None and hasattr(type(model), name):
                 found[path, name] = partial(_by_owner, token, None)
-            elif token is not None and model.config.model_type == "qwen2_audio":
+            elif token is not None and config.model_type == "qwen2_audio":
                 for name in {"audio_tower", "multi_modal_projector"} & model._modules.keys():
                     counts = partial(_clip_lengths, model._modules.get("audio_tower"))
                     found[join(path, name), "forward"] = partial(_by_owner, token, counts)

@@ -97,5 +97,8 @@ def test_what_does_not_fit_is_refused():
     flux = build("flux")
     with pytest.raises(lx.MismatchError, match="unet"):
         generate(calling(lx.functional(flux), lx.init(build("sd"))))
+    [(key, f)] = lx.init(flux, "x_embedder").items()
+    with pytest.raises(lx.MismatchError, match="Control LoRA"):
+        generate(calling(lx.functional(flux), lx.Adapter({key: f._replace(a=f.a.repeat(1, 2))})))
     with pytest.raises(lx.UnsupportedError, match="is bound"):
         lx.functional(lx.bind(flux, None))
