@@ -111,8 +111,8 @@ def sorted_by_component(
         for key, (guess, _) in sorted(guesses.items()):  # a weight before its bias
             moved = [(p, layer + tensor_name(key), t) for p, layer, t in by_rows.get(key, ())]
             for part, path, tensor in moved or [(home, *each) for each in guess.items()]:
-                layer = (modules_of(part) or {}).get(path.rpartition(".")[0])
-                _add_difference(source.label, parts.setdefault(part, Part()), path, tensor, layer)
+                module = (modules_of(part) or {}).get(path.rpartition(".")[0])
+                _add_difference(source.label, parts.setdefault(part, Part()), path, tensor, module)
     return parts
 
 
