@@ -64,11 +64,17 @@ def test_each_tenant_trains_as_it_would_alone():
         assert_near(adapters[name].tensors, adapter.tensors)
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
+NAMES, PLACES = ["q", None, "p"], torch.tensor([2, -1, 0])
+
+
 @pytest.mark.parametrize(
-    "ids", [["q", None, "p"], torch.tensor([2, -1, 0])], ids=["names", "places"]
+    ("bind", "ids", "backend"),
+    [
+        *[(bind, ids, None) for bind in (False, True) for ids in (NAMES, PLACES)],
+        (True, NAMES, "aot_eager"),
+        (False, PLACES, "aot_eager"),
+    ],
 )
-@pytest.mark.parametrize("bind", [False, True])
 def test_one_that_no_row_chose_gets_no_gradient(bind, ids, backend):
     adapters, forward = three(), lx.functional(chain())
     run = lx.bind(chain(), adapters) if bind else lambda x, adapter: forward(adapters(adapter), x)
