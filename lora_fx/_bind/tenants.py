@@ -65,7 +65,7 @@ class Tenant(Slots):
 
     def adapter(self, state: Mapping[str, Tensor], prefix: str = "") -> Adapter:
         """Its value, with the tensors of a state dict in place of its own."""
-        own = self.own()
+        own = cast("Mapping[str, Tensor]", self.own())
         tensors = [own[name] if name in own else getattr(self, name) for name in self.fields]
         if state:
             pairs = zip(self.fields, tensors, strict=True)

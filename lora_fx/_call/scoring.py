@@ -148,10 +148,11 @@ def _deferring(
     module: nn.Module, forward: Method, request: _Request, /, *args: Any, **kwargs: Any
 ) -> Any:
     x = args[0] if len(args) == 1 and not kwargs else None
-    layer = forward.__self__ if request.differs and isinstance(forward, MethodType) else None
+    owner = forward.__self__ if request.differs and isinstance(forward, MethodType) else None
+    layer = owner if isinstance(owner, Layer) else None
     is_usual = isinstance(x, Tensor) and x.shape[:-1] == request.wanted.shape
     is_usual = is_usual and torch.is_grad_enabled() == request.grad  # not in a reentrant checkpoint
-    if is_usual and (isinstance(layer, Layer) or not request.differs):
+    if is_usual and (layer is not None or not request.differs):
         return deferred(Head(module, forward, layer, args[0]))
     return forward(*args, **kwargs)
 

@@ -50,6 +50,7 @@ class Bank:
         torch.Size([2, 3])
     """
 
+    _held: list[refill.Held | None]  # what each slot holds
     _watch: Watch | None = None  # over the adapters that a differentiable bank was copied from
     _pool: weakref.ref[object] | None = None  # the pool that alone may write to the slots
     _gains = Gains({}, nn.Module())  # none, except from `Bank.empty`, which knows the model
@@ -72,7 +73,7 @@ class Bank:
         self._origin = origin
         slots = self._tensors[0].shape[0]
         self._names: list[str | None] = [None] * slots
-        self._held: list[refill.Held | None] = [None] * slots
+        self._held = [None] * slots
         self._sources: list[Adapter] = []  # of a differentiable bank, gathered if distributed
 
     @classmethod
