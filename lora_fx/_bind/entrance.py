@@ -137,12 +137,19 @@ def _call_alone(function: Method, _: Entrance, /, *args: Any, **kwargs: Any) -> 
 
 def _entering_forward(module: Entrance, forward: Method) -> Method:
     """Keeps a method a method: mixed-precision wrappers take one apart and bind it again."""
-    if is_entering(getattr(forward, "__func__", getattr(forward, "func", None))):
+    if is_entering(getattr(forward, "__func__", getattr(forward, "func", forward))):
         return forward
     if isinstance(forward, MethodType) and forward.__self__ is module:
         return MethodType(entering(forward.__func__), module)
-    wrapper = functools.partial(entering(functools.partial(_call_alone, forward)), module)
-    return functools.update_wrapper(wrapper, forward)
+    method = entering(functools.partial(_call_alone, forward))
+    if not isinstance(forward, FunctionType):
+        return functools.update_wrapper(functools.partial(method, module), forward)
+
+    # A function stays one too: each view has a copy, and Dynamo would guard a partial by its id.
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return method(module, *args, **kwargs)
+
+    return functools.wraps(forward)(with_own_code(function, f"{_CODE_NAME}_{next(_NUMBERS)}"))
 
 
 def entering_methods(cls: type[nn.Module], is_root: bool) -> dict[str, Method]:

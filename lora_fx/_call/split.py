@@ -47,7 +47,8 @@ class SplitLayer(Layer):
     def _run(self, args: Inputs, kwargs: dict[str, Any]) -> Any:
         self._refuse_foreign()
         if self.kind.is_stock:
-            return self.product(*args, *kwargs.values(), None)
+            (x,) = *args, *kwargs.values()
+            return self.product(x, None)
         # An embedding that scales its rows, say. Its own lookup comes back to `product`.
         return self.run_forward({name: self.lazy(name) for name in self.names}, args, kwargs)
 
@@ -156,11 +157,14 @@ class _Slice(Layer):
     def own(self, name: str) -> Tensor | None:
         return self.tensors[name]
 
-    def run_forward(self, values: Mapping[str, Tensor], args: Inputs, kwargs: object) -> Tensor:
+    def run_forward(
+        self, values: Mapping[str, Tensor | None], args: Inputs, kwargs: object
+    ) -> Tensor:
         tensors = {**self.tensors, **values}
+        weight = cast(Tensor, tensors["weight"])
         if self.whole.is_lookup:
-            return F.embedding(args[0], tensors["weight"], self.local.padding_idx)
-        return F.linear(args[0], tensors["weight"], tensors["bias"])
+            return F.embedding(args[0], weight, self.local.padding_idx)
+        return F.linear(args[0], weight, tensors["bias"])
 
     def _base(self, run: Callable[[Tensor], Tensor], bias: Callable[[], Tensor | None]) -> Base:
         inputs = self.whole.split if self.whole.divides_inputs else None

@@ -21,7 +21,7 @@ def find_splits(model: nn.Module) -> dict[str, Split]:
         return {}
     modules = dict(walk(model))
     gathered = {
-        group.group_name
+        str(group.group_name)
         for module in modules.values()
         for placement in PLACEMENTS
         for mesh in placement.gathering_meshes(module)

@@ -191,12 +191,17 @@ def compiled(mesh, how):
     with torch.set_grad_enabled(how == "torch"):
         for adapter in (first, second):
             assert_alike(results(model, adapter), results(whole, adapter))
+        if how == "transformers":  # which replaces each layer's forward
+            bound, expected = lx.bind(model, first), results(whole, first)
+            assert_alike([bound(**INPUTS).logits], expected)
+            with torch.compiler.set_stance("fail_on_recompile"):
+                assert_alike([bound(**INPUTS).logits], expected)
     return len(graphs)
 
 
 @both
 def test_adapters_share_the_graph_of_a_compiled_block(ranks, how):
-    assert ranks.run(2, compiled, how) == [1, 1]
+    assert ranks.run(2, compiled, how) == [1 + (how == "transformers")] * 2
 
 
 class Collectives(TorchDispatchMode):
