@@ -65,6 +65,8 @@ class InTrl(Mixin):
             REFERENCES.pop(self, None)
             if isinstance(frozen := getattr(trainer, "ref_model", None), Pretrained):
                 REFERENCES[self] = weakref.ref(frozen)  # so that checkpoints have it
+            elif frozen is None and getattr(trainer.args, "precompute_ref_log_probs", False):
+                REFERENCES[self] = None
         cast(Any, super()).add_model_tags(tags)
 
     def named_parameters(

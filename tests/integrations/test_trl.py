@@ -236,6 +236,15 @@ def test_a_run_resumes_with_the_reference_that_it_began_with(stage, name):
     assert expected[-1] not in (0, expected[0])
 
 
+def test_a_resume_that_cannot_restore_the_reference_says_so():
+    start = tuned(model := base()).adapter
+    options = {"save_strategy": "steps", "save_steps": 2, "precompute_ref_log_probs": True}
+    expected = curve(trainer("DPO", lx.bind(model, start.clone()), **options))
+    resumed = trainer("DPO", lx.bind(model, start.clone()), **options)
+    with pytest.warns(lx.LoraWarning, match="does not restore the run's reference"):
+        assert curve(resumed, resume_from_checkpoint="run/checkpoint-2") == expected
+
+
 @pytest.mark.parametrize("stage", ["DPO", "KTO", "GRPO", "RLOO"])
 def test_a_reference_needs_no_second_base(stage):
     model = build("llama", vocab_size=384, num_hidden_layers=1)  # which has no name to load by

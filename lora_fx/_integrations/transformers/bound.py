@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import warnings
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +18,7 @@ from ..._bind.bound_call import OUTER
 from ..._bind.saving import warn_of_unsaved
 from ..._bind.unbind import unbind
 from ..._distributed.gather import gather
-from ..._errors import FileError, MismatchError, listing
+from ..._errors import FileError, LoraWarning, MismatchError, listing
 from ..._files.atomic import CONFIG, WEIGHTS
 from ..._files.encode import PREFIX, Encoded
 from ..._files.load import load
@@ -36,8 +37,9 @@ from .pipelines import follow_pipelines
 # file of ours from a model's weights.
 _MARK = {"format": "pt", "lora_fx": "resume"}
 _OF_REFERENCE = "lora_fx_reference."  # starts the keys there of the reference's adapter
-# For a model that a trainer has been made for: the frozen bound model that it is compared with.
-REFERENCES: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Pretrained]]" = (
+# For a model that a trainer has been made for: the frozen bound model that it is compared with, or
+# None if the trainer has kept only that one's scores.
+REFERENCES: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Pretrained] | None]" = (
     weakref.WeakKeyDictionary()
 )
 
@@ -164,6 +166,14 @@ class Pretrained(Mixin):
         }
         if theirs and (frozen := _reference_of(self)) is not None:
             frozen.load_state_dict(theirs)
+        elif self in REFERENCES:
+            warnings.warn(
+                "this checkpoint does not restore the run's reference, which stays the adapter "
+                "that was bound when the trainer was made. To resume, that must be the adapter "
+                "that the run began with",
+                LoraWarning,
+                stacklevel=2,
+            )
         return {
             k: t for k, t in state.items() if is_adapters(k) and not k.startswith(_OF_REFERENCE)
         }
@@ -182,7 +192,7 @@ class Pretrained(Mixin):
 
 def _reference_of(policy: nn.Module) -> Pretrained | None:
     """A sharded one is left out, as every rank would have to gather it."""
-    frozen = REFERENCES[policy]() if policy in REFERENCES else None
+    frozen = None if (held := REFERENCES.get(policy)) is None else held()
     return None if frozen is None or is_spread(frozen) else frozen
 
 
