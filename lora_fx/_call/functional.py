@@ -139,7 +139,7 @@ class _Holder(nn.Module):
     ) -> None:
         super().__init__()
         self.names, self.state = names, state
-        if names == (_CARRIER,):
+        if _CARRIER in names:
             self.carrier: Any = None
         else:
             self._buffers.update(dict.fromkeys(names))
@@ -150,7 +150,7 @@ class _Holder(nn.Module):
         return score(call, args, kwargs) if method is score else run(call, method, args, kwargs)
 
     def _tensors(self) -> Sequence[Any]:
-        if self.names == (_CARRIER,):
+        if _CARRIER in self.names:
             return tuple(self.carrier.tensors)
         return list(self._buffers.values())
 

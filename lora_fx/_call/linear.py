@@ -26,9 +26,9 @@ def is_bare(f: Entry | None, base: nn.Module, stacked: bool) -> TypeGuard[Factor
     """Whether these are factors alone, that fit the layer. If they do not fit, `Layer` says why."""
     if type(f) is not Factors or f.magnitude is not None or f.bias is not None:
         return False
-    *_, out, rank = f.b.shape
-    fits = f.a.shape[stacked:] == (rank, base.in_features) and out == base.out_features
-    return fits and f.compute_dtype is None
+    a, b = f.a.shape, f.b.shape  # compared by number: Dynamo may trace a comparison of tuples
+    fits = len(a) == 2 + stacked and a[-1] == base.in_features and b[-2] == base.out_features
+    return fits and a[-2] == b[-1] and f.compute_dtype is None
 
 
 def has_plain_tensors(base: nn.Module) -> bool:

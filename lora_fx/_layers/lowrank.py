@@ -18,6 +18,9 @@ MERGE_MARGIN = 2
 # Up to this rank the merge is a multiply and a sum, which Inductor does in one pass over the
 # weight. `addmm` copies the weight first, but has the better loop for a long sum.
 FUSED_RANK = 16
+# A layer with more outputs than this for each input is a head. Its merged weight would be large,
+# and `log_probs` would build it for each chunk.
+HEAD_SHAPE = 16
 
 Down = Callable[[Tensor, Tensor, bool], Tensor]  # a `Rule.down` that has been given its module
 
@@ -83,6 +86,8 @@ def _merging_pays(x: Tensor, weight: Tensor) -> bool:
     """Only for sizes known when compiling, and in fp32: a narrower weight loses the update."""
     out, width = weight.shape
     if not statically_known_true(x.numel() * (out + width) >= MERGE_MARGIN * out * width * width):
+        return False
+    if out > HEAD_SHAPE * width:
         return False
     wide = x.dtype is weight.dtype and x.dtype.itemsize >= 4 and x.device.type == "cpu"
     return wide and not (

@@ -22,7 +22,8 @@ def measured(layer: Any, run: Run | None = None) -> tuple[Tensor, Tensor]:
     tensors = [tensor for tensor in tensors if tensor is not None]
     floats = [tensor for tensor in tensors if tensor.dtype in FLOATS]
     like = (floats or [t.new_empty(0, dtype=torch.float32) for t in tensors] or [torch.empty(0)])[0]
-    run = run or partial(getattr(type(layer), "_lora_fx_class", type(layer)).forward, layer)
+    if run is None:
+        run = partial(getattr(type(layer), "_lora_fx_class", type(layer)).forward, layer)
     return measure(run, layer.in_features, like, type(layer))
 
 

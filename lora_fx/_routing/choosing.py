@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._errors import RowError
 from .._torch.per_call import treat_as_argument
-from .._torch.tensors import assert_in_graph, is_transformed
+from .._torch.tensors import assert_in_graph, is_exporting, is_transformed
 from .._value.selection import Selection
 from .choice import Choice
 from .route import Route
@@ -51,7 +51,7 @@ def chosen_route(selection: Selection | None, on: Tensor | None) -> Route:
     elif ids.ndim:
         ids = _spread(ids, shape).flatten()
     in_bank = ids >= 0
-    if torch.compiler.is_exporting():  # a runtime such as ONNX's drops the assertion
+    if is_exporting():  # a runtime such as ONNX's drops the assertion
         in_bank = in_bank & (ids < slots)
     on = in_bank if on is None else in_bank & on
     if strength is not None:  # else a NaN in the slot that stands in would reach its gradient

@@ -15,11 +15,12 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._layers.matmul import cast, is_one_token, per_span, project, select, take
 from .._torch.bags import has_bags
+from .._torch.tensors import is_exporting
 from .._value.entries import Factors
 from .bags import TABLE, TOKENS, WEIGHTS, contract
 from .choice import Choice, is_readable, trains

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from .._distributed.split import Split
 from .._layers.dense import dora_gain, gain_of, row_squares
 from .._layers.matmul import take
-from .._torch.tensors import in_forward_mode, in_function_transform, is_plain, version
+from .._torch.tensors import in_forward_mode, in_function_transform, is_exporting, is_plain, version
 from .._value.entries import Factors, map_tensors
 from .choice import Choice, is_readable, trains
 
@@ -102,7 +102,7 @@ def excess(
     """Each span's gain less 1. `weight` is the layer's own, and `matrix` gives it as (out, in)."""
     assert f.magnitude is not None
     ids, is_constant = choice.ids, not trains(f.magnitude) and not in_forward_mode()
-    is_program = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    is_program = is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     may_be_stored = is_constant and not is_program and not in_function_transform()
     if ids is not None and f.active is not None and weight is not None and may_be_stored:
         if not torch.compiler.is_compiling():

@@ -4,12 +4,12 @@ import math
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._layers.lowrank import Down, low_rank
 from .._layers.matmul import cast, project, select
-from .._torch.tensors import in_function_transform
+from .._torch.tensors import in_function_transform, is_exporting
 from .._value.entries import Factors
 from . import forms
 from .choice import Choice, is_readable, trains

@@ -45,6 +45,12 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter, FakeTensor)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Asked outside the trace, since torch 2.11's Dynamo says yes in any compiled code."""
+    return torch.compiler.is_exporting()
+
+
 def is_transformed() -> bool:
     """Whether tensors may be stand-ins: inside `torch.compile`, export or a `torch.func` call."""
     return torch.compiler.is_compiling() or in_function_transform()

@@ -99,7 +99,6 @@ E = TypeVar("E", bound=Entry)
 Layout = str
 Outline = tuple[tuple[str, str, tuple[str, ...], tuple[tuple[str, Any], ...]], ...]
 
-_BARE = ("a", "b", "scale")  # with these, the one option is the dropout
 _KINDS: dict[str, Callable[..., Entry]] = {
     "Factors": Factors,
     "Replacement": Replacement,
@@ -166,7 +165,8 @@ def unpack(layout: Layout, tensors: Iterable[Tensor]) -> dict[str, Entry]:
     entries: dict[str, Entry]
     entries, flat, start = {}, tuple(tensors), 0
     for path, kind, names, options in outline(layout):
-        if names == _BARE and len(options) == 1:  # most entries, in a quarter of the steps
+        if kind == "Factors" and len(names) == 3 and len(options) == 1:
+            # Most entries, in a quarter of the steps. The one option is the dropout.
             a, b, scale = flat[start : start + 3]
             entries[path] = Factors(a, b, scale, None, None, options[0][1])
             start += 3

@@ -36,7 +36,7 @@ def test_to_makes_leaves_and_map_differentiates():
 
 
 def test_results_are_not_leaves_until_detached():
-    for result in (lx.scale(P(), 2), lx.bind(chain(), P()).adapter):
+    for result in (lx.scale(P(), 2), P().map(torch.neg)):
         with pytest.raises(ValueError, match="non-leaf"):
             torch.optim.SGD(result.parameters())
         torch.optim.SGD(result.detach().requires_grad_().parameters())

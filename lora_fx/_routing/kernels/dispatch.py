@@ -8,7 +8,6 @@ import warnings
 
 import torch
 from torch import Tensor
-from torch.compiler import is_exporting
 from torch.fx.experimental.symbolic_shapes import (
     guard_scalar,
     has_static_value,
@@ -16,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from ..._errors import LoraWarning, OptionError
-from ..._torch.tensors import in_forward_mode, in_function_transform, is_plain
+from ..._torch.tensors import in_forward_mode, in_function_transform, is_exporting, is_plain
 from ..._value.entries import Factors
 from ..choice import Choice
 from . import trial
