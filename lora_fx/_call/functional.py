@@ -131,6 +131,9 @@ class _Holder(nn.Module):
     other threads share that, and a checkpoint runs it again after the call has returned.
     """
 
+    # A module's own is slow to run and to trace.
+    __setattr__ = object.__setattr__  # type: ignore[assignment]
+
     @never_a_graph(callees=True)
     def __init__(
         self,
