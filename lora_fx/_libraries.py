@@ -17,8 +17,8 @@ TESTED = {
     "torch": ("2.11", "2.14"),
     "transformers": ("5.17", "5.27"),
     "accelerate": ("1.16", "1.16"),
-    "diffusers": ("0.43", "0.43"),
-    "trl": ("1.20", "1.20"),
+    "diffusers": ("0.43", "0.44"),
+    "trl": ("1.20", "1.21"),
     "sentence_transformers": ("6.3", "6.3"),
     "bitsandbytes": ("0.51", "0.51"),
 }

@@ -289,10 +289,14 @@ def test_the_example(monkeypatch, capsys):
 def sent_to_vllm(bound, monkeypatch):
     """What GRPO's own sync hands to an engine that only takes note."""
     sent = {}
-    runner = SimpleNamespace(model=SimpleNamespace(load_weights=sent.update))
+    runner = SimpleNamespace(
+        model=SimpleNamespace(load_weights=sent.update),  # which TRL 1.20 calls
+        reload_weights=lambda weights_iterator, **_: sent.update(weights_iterator),
+    )
     executor = SimpleNamespace(driver_worker=SimpleNamespace(model_runner=runner))
     engine = SimpleNamespace(
-        llm_engine=SimpleNamespace(model_executor=executor), reset_prefix_cache=lambda: None
+        llm_engine=SimpleNamespace(model_executor=executor, reset_encoder_cache=lambda: None),
+        reset_prefix_cache=lambda: None,
     )
     monkeypatch.setattr(
         vllm_generation.VLLMGeneration, "_init_vllm", lambda self: vars(self).update(llm=engine)
