@@ -36,4 +36,5 @@ fit(
 lx.save(adapter, options.out)  # every rank calls it, and one writes
 if rank == 0:
     print(f"saved {adapter} to {options.out}")
+dist.barrier()
 dist.destroy_process_group()

@@ -42,4 +42,5 @@ before, after = continuations(both, tokenizer, [PROMPT, PROMPT])
 if dist.get_rank() == 0:
     lx.save(adapter, options.out)
     print(f"base:    {before!r}\nadapter: {after!r}\nsaved {adapter} to {options.out}")
+dist.barrier()
 dist.destroy_process_group()

@@ -167,7 +167,10 @@ def main(folder, cases):
         results["zero3"] = zero3_refusals(folder)
     if dist.get_rank() == 0:
         (folder / "results.json").write_text(json.dumps(results))
-    dist.destroy_process_group()
+    dist.barrier()
+    # FSDP keeps the process group alive, and a gloo thread that frees a tensor while Python shuts
+    # down aborts the process.
+    os._exit(0)
 
 
 if __name__ == "__main__":
