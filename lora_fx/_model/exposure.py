@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from .._libraries import TESTED
-from .references import References, can_copy, is_cached
+from .references import References, can_copy, held_by, is_cached
 
 # Globals and class attributes, each by the id of the namespace and its name: that namespace.
 Variables = dict[tuple[int, str], Mapping[str, object]]
@@ -56,6 +56,21 @@ def _functions(value: object) -> Iterator[FunctionType]:
         if isinstance(value, FunctionType):
             yield value
         value = getattr(value, "__wrapped__", None)
+
+
+def _without_cache(member: object) -> object:
+    """A cached method's own function, since a copy or a twin never gets the model's entries.
+
+    The cache is the member itself, or lies in the closure of a decorator.
+    """
+    method = member.fget if isinstance(member, property) else member
+    if is_cached(method):
+        return getattr(method, "__wrapped__", None)
+    if type(method) is FunctionType and (own := vars(method).get("__wrapped__")) is not None:
+        held = [value for cell in method.__closure__ or () for value in held_by(cell)]
+        if any(is_cached(v) and own in (v, getattr(v, "__wrapped__", None)) for v in held):
+            return _without_cache(own)
+    return member
 
 
 class _Reading:
@@ -107,9 +122,7 @@ class _Reading:
 
     def _take(self, space: Mapping[str, object], names: set[str], package: str | None) -> None:
         for name in space.keys() & names:
-            value = space[name]
-            if package is None and is_cached(value):  # a copy or a twin has entries of its own
-                value = getattr(getattr(value, "fget", value), "__wrapped__", None)
+            value = _without_cache(space[name]) if package is None else space[name]
             if id(value) in self.found:
                 continue
             self.found[id(value)] = name

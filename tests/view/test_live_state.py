@@ -19,6 +19,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.pytorch_utils import compile_compatible_method_lru_cache
 
 import lora_fx as lx
 from tests.helpers.reach import Box
@@ -188,6 +189,20 @@ def test_a_cached_method_gives_each_adapters_result_and_keeps_none_alive():
     del adapter
     gc.collect()
     assert [ref() for ref in gone] == [None] * 100
+
+
+@pytest.mark.parametrize("cache", [functools.cache, compile_compatible_method_lru_cache(4)])
+def test_a_model_that_has_filled_a_methods_cache_can_be_merged(cache):
+    class Model(Cached):
+        @cache
+        def projected(self, value):
+            return self.fc(value * one())
+
+    model = Model()
+    assert model(one()).item() == 11
+    assert [lx.merge(model, make("fc"))(one()).item() for make in (P, Q)] == [13, 17]
+    assert [lx.functional(model)(make("fc"), one()).item() for make in (P, Q)] == [13, 17]
+    assert model(one()).item() == 11
 
 
 def test_the_class_is_the_models_own_too():
