@@ -115,6 +115,8 @@ def referent(value: object) -> object:
 def held_by(value: object) -> Iterable[object]:
     """The objects that `value` holds directly."""
     cls = type(value)
+    if cls in CONTAINERS:
+        return gc.get_referents(value)
     if cls is FunctionType:  # not its globals: no copy can redirect those
         assert isinstance(value, FunctionType)
         return (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))

@@ -1,10 +1,11 @@
 """`Fingerprint`: a quick look at a model, which says whether it has to be searched again."""
 
-from collections import deque
 from collections.abc import Iterable, Sequence, Set
-from itertools import chain
+from gc import is_tracked
+from itertools import chain, islice, repeat
 from operator import itemgetter
 from types import FunctionType
+from typing import Any
 
 from torch import nn
 
@@ -80,20 +81,26 @@ class Fingerprint:
 
 
 def reachable(starts: Iterable[Link]) -> list[Link]:
-    """The starts and what they hold, as far as the first modules."""
+    """The starts and what they hold, as far as the first modules.
+
+    What Python does not track is left out, since it cannot hold a module or a function.
+    """
     found: list[Link] = []
-    seen = set()
+    seen = set()  # such as a config, which all blocks hold
     for start in starts:
-        if id(start[2]) in seen:  # as a config is that all blocks hold
-            found.append(start)
-            continue
-        pending, most = deque([start]), len(found) + MOST_OBJECTS
-        while pending and len(found) < most:
-            found.append(link := pending.popleft())
-            value, cls = link[2], type(link[2])
-            if id(value) in seen or issubclass(cls, nn.Module) or is_dead_end(cls):
+        links = [start]
+        for _, _, value in islice(links, MOST_OBJECTS):  # which grows meanwhile
+            if (key := id(value)) in seen or not is_tracked(value):
                 continue
-            seen.add(id(value))
-            if not isinstance(value, CONTAINERS) or len(value) <= MOST_OBJECTS:
-                pending += [(id(value), "", x) for x in held_by(value) if type(x) not in SCALARS]
+            seen.add(key)
+            if _is_looked_into(value):
+                links += zip(repeat(key), repeat(""), filter(is_tracked, held_by(value)))
+        found += links[:MOST_OBJECTS]
     return found
+
+
+def _is_looked_into(value: Any) -> bool:
+    cls = type(value)
+    if cls not in CONTAINERS and (issubclass(cls, nn.Module) or is_dead_end(cls)):
+        return False
+    return not isinstance(value, CONTAINERS) or len(value) <= MOST_OBJECTS
