@@ -65,8 +65,8 @@ def memory(setting):
 
 
 def loss_memory(setting):
-    """PEFT is at its leanest with TRL's chunked loss, which `log_probs` is measured against."""
-    plain, leanest = "PEFT with the model's loss", "PEFT with TRL's chunked loss"
+    """`log_probs` is measured against whichever of PEFT's two losses takes less memory."""
+    plain, chunked = "PEFT with the model's loss", "PEFT with TRL's chunked loss"
 
     def peak(*arguments):
         if setting.quick:  # a process would take far longer than the step
@@ -74,10 +74,11 @@ def loss_memory(setting):
         return result(start(setting, "loss_memory", *arguments, **EXACT_MEMORY))
 
     for checkpointing in (False, True):
-        kinds = {"ours": "ours", leanest: "fused", plain: "plain"}
+        kinds = {"ours": "ours", chunked: "fused", plain: "plain"}
         peaks = {name: peak(who, checkpointing) for name, who in kinds.items()}
         title = "Peak memory, loss with dropout, 2 x 512" + ", checkpointed" * checkpointing
-        yield row(title, peaks, "ours", leanest, [plain], unit="MiB")
+        leanest, other = sorted([plain, chunked], key=peaks.get)
+        yield row(title, peaks, "ours", leanest, [other], unit="MiB")
 
 
 def sharded_memory(setting):

@@ -143,7 +143,7 @@ def budget(setting):
     (adapter,) = setting.adapters(model, 1)
     trained, steps, sizes = list(adapter.parameters()), {}, {}
     compiler = torch._dynamo.lookup_backend("aot_eager" if setting.quick else "inductor")
-    for share in (1, 0.6) if setting.quick else (1, 0.6, 0.3):
+    for share in (1, 0.6) if setting.quick else (1, 0.6, 0.1):
 
         def backend(graph, inputs, share=share):  # Dynamo keeps a graph for each backend
             with torch._functorch.config.patch(activation_memory_budget=share):
