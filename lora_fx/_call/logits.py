@@ -16,6 +16,7 @@ from .._layers.matmul import take
 from .._routing.choice import Choice
 from .._routing.route import Route
 from .._routing.spans import LayerFacts
+from .._torch.dynamo import dispatch_item_access
 from .call import make_layer
 from .conventions import Method
 from .layer import Layer
@@ -134,6 +135,7 @@ def deferred(head: Head, steps: tuple[Step, ...] = (), sliced: Logits | None = N
     # A custom autograd function takes it as it is, and then fails in backward for its shape.
     logits = head.x[:0, 0, 0].as_subclass(Logits)
     logits.head, logits.steps, logits.sliced, logits.all_values = head, steps, sliced, None
+    dispatch_item_access(logits)
     return logits
 
 

@@ -1,5 +1,6 @@
 """Steering Dynamo: what starts a graph, and attributes that exist only while it traces."""
 
+import functools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
@@ -192,6 +193,32 @@ def _forget(frame: Any) -> None:
     stored = trace.output.side_effects.store_attr_mutations.get(local["target"].realize(), {})
     for name in [k for k, v in stored.items() if isinstance(v, (_TensorVariable, _ListVariable))]:
         del stored[name]
+
+
+def dispatch_item_access(tensor: torch.Tensor) -> None:
+    """Make `tensor[key] = value`, and a loop over `tensor`, go to its `__torch_function__`.
+
+    Dynamo does the loop, and in torch 2.14 the write, straight on a subclass's own data.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        comptime(_dispatch)
+
+
+@at_trace_time
+def _dispatch(frame: Any) -> None:
+    variable = frame.symbolic_locals["tensor"].realize()
+    variable.__class__ = _dispatching(variable.__class__)
+
+
+@functools.cache
+def _dispatching(cls: type) -> type:
+    def write(self: Variable, tx: object, key: Variable, value: Variable) -> Variable:
+        return self.call_method(tx, "__setitem__", [key, value], {})
+
+    def rows(self: Variable, tx: object) -> list[Variable]:
+        return list(self.call_method(tx, "unbind", [], {}).items)
+
+    return type(cls.__name__, (cls,), {"mp_ass_subscript_impl": write, "unpack_var_sequence": rows})
 
 
 def note_reached() -> None:

@@ -70,6 +70,20 @@ def masking(z):
     return z
 
 
+def in_place(z):
+    z[..., 61:] = 4.0
+    z += SHIFT
+    z *= 1.5
+    z -= SHIFT.square()
+    return z
+
+
+def row_by_row(z):
+    for number, row in enumerate(z):
+        z = z + (number + 1) * row[0]
+    return z
+
+
 def through_a_slice(z):
     z[..., :9].mul_(3)
     return z
@@ -86,6 +100,7 @@ TAILS = {
     "capped": lambda z: 3 * torch.tanh(z.float() / 3),
     "shifted and cut": lambda z: {"logits": (SHIFT + z.to(z.dtype))[..., :61]},
     "masked": lambda z: (masking(z), None),
+    "in place": in_place,
 }
 WHOLE = {
     "by position": lambda z: z * torch.arange(7.0)[:, None],
@@ -93,14 +108,12 @@ WHOLE = {
     "with itself": lambda z: z * z.sigmoid(),
     "through a slice": through_a_slice,
     "looked at": looked_at,
+    "row by row": row_by_row,
     "backwards": lambda z: z[:, [6, 5, 4, 3, 2, 1, 0]],
 }
 
 
-@pytest.mark.parametrize(
-    ("tail", "backend"),
-    [*product([*TAILS, *WHOLE], [None]), *product([*TAILS, "across tokens"], ["aot_eager"])],
-)
+@pytest.mark.parametrize(("tail", "backend"), [*product([*TAILS, *WHOLE], [None, "aot_eager"])])
 def test_whatever_a_model_does_after_its_head(tail, backend, recwarn):
     after = (TAILS | WHOLE)[tail]
     layers = {"embed": nn.Embedding(61, 5), "head": nn.Linear(5, 64)}
