@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from .._errors import UnsupportedError
 from .._layers.matmul import apply
-from .._torch.dynamo import Trace, ask_while_tracing
+from .._torch.dynamo import Trace, ask_while_tracing, dispatch_item_access
 from .._torch.tensors import is_transformed
 from .._view.twins import StandsForTensor
 
@@ -179,6 +179,7 @@ def traced_lazy(layer: LazySource, name: str, empty: Tensor, needs_values: bool)
     is_linked = needs_values and layer.has_one_matrix(name)
     tensor = (layer.dense(name) if is_linked else empty).as_subclass(LazyTensor)
     tensor.source, tensor.is_linked = (layer, name), is_linked or not torch.is_grad_enabled()
+    dispatch_item_access(tensor)
     return tensor
 
 

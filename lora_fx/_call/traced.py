@@ -21,7 +21,13 @@ from .._model.references import References, leads_to
 from .._model.splits import find_splits
 from .._model.tree import locate, plain_class, walk
 from .._routing.beside import has_dropout
-from .._torch.dynamo import Trace, ask_while_tracing, forget_new_tensors, overlay
+from .._torch.dynamo import (
+    Trace,
+    ask_while_tracing,
+    dispatch_item_access,
+    forget_new_tensors,
+    overlay,
+)
 from .._view.audit import refuse_bypass
 from .arguments import refusing_forward
 from .call import Call, refuse_second_adapter, require_no_bypass, warn_unreached
@@ -65,6 +71,7 @@ def overlay_layers(call: Call, args: Args, kwargs: Kwargs) -> list[FrozenLayer]:
             general = partial(_layer, call, module, path, keys)
             weight = empty.as_subclass(LazyTensor)
             weight.source, weight.is_linked = (general, "weight"), not wants_gradients
+            dispatch_item_access(weight)
             overlay(module, _USUAL, (True, partial(traced_forward, module, f, general), weight))
         elif (layer := call.layer(module, path, keys)) is not None and empty is not None:
             _overlay_layer(call, layer, path, empty, path in needing_values)

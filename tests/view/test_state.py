@@ -83,6 +83,21 @@ def test_many_threads(backend):
         assert_near(output, expected[i % 4])
 
 
+@pytest.mark.parametrize("dora", [False, True])
+@pytest.mark.parametrize("how", ["eager", "whole", "bound", "blocks"])
+def test_a_loop_over_an_adapted_weight_meets_its_rows(how, dora):
+    def run(m, x):
+        return m.fc(x) + sum((row * x).sum() for row in m.fc.weight)
+
+    model = nn.Sequential(Wrapper(run, fc=nn.Linear(4, 3))).requires_grad_(False)
+    adapter, x = randomized(lx.init(model, dora=dora)), torch.randn(2, 4)
+    expected = dense_model(model, adapter)(x)
+    if how == "blocks":
+        model[0].compile(backend="aot_eager", fullgraph=True)
+    call = lx.bind(model, adapter) if how == "bound" else partial(lx.functional(model), adapter)
+    assert_near(compiled(call, "aot_eager" if how in ("whole", "bound") else None)(x), expected)
+
+
 def test_an_exception_leaves_nothing_behind():
     model = chain()
     forward = lx.functional(model)
